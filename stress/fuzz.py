@@ -12,7 +12,7 @@ from random import Random
 import atheris
 import click
 
-from stress.mutating import mutate_lines
+from stress.mutations import mutate_lines
 from stress.targets import NAMES
 
 MAX_INPUT_BYTES = 16_384

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 import pytest
 
-from stress.installing import installed
+from stress.install import installed
 from stress.limits import bridge, daemon
 from stress.limits.trial import MIB, Trial
 

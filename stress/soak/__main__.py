@@ -11,7 +11,7 @@ from random import Random
 
 import click
 
-from stress.installing import installed
+from stress.install import installed
 from stress.soak.audit import audit
 from stress.soak.clients import PATIENCE_S, Clients
 from stress.soak.daemons import Daemons

@@ -14,7 +14,7 @@ from random import Random
 import click
 import psutil
 
-from stress.installing import installed
+from stress.install import installed
 from support.hub.bridged import Bridged
 from support.hub.server import Hub
 from support.hub.store import OPEN

@@ -7,9 +7,8 @@ from typing import Any
 import click
 
 from tandem_cli.owner import call
-from tandem_protocol.methods.blame import Author, Blame
+from tandem_protocol.methods.blame import Author, Blame, blame_request
 from tandem_protocol.text import shorten
-from tandem_sdk.blame import blame_request
 from tandem_sdk.display import counted, one_line, sender_label
 from tandem_sdk.terminal import say, say_json, warn
 

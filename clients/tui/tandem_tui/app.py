@@ -23,7 +23,7 @@ from tandem_tui import first_run
 from tandem_tui.approvals import Approvals
 from tandem_tui.board.answer import AnswerDialog
 from tandem_tui.board.screen import BoardScreen, follow_board
-from tandem_tui.bridge.watch import BridgeWatch
+from tandem_tui.bridge.link import BridgeWatch
 from tandem_tui.composer.outbox import Outbox, QueueView
 from tandem_tui.composer.storage import DraftSaver
 from tandem_tui.composer.widget import Composer

@@ -24,7 +24,7 @@ from tandem_tui.session import Listener, Session
 from tandem_tui.text.diffs import FileDiff, file_diff, file_lines, parse_indented, totals
 from tandem_tui.text.lines import BLANK, BOLD, DIM, OTHER, PLAIN, WARN, Line, split
 from tandem_tui.text.markdown import highlight
-from tandem_tui.text.wording import file_names
+from tandem_tui.text.phrases import file_names
 from tandem_tui.widgets.controls import Field
 
 ANSWERS: dict[str, tuple[Decision, str]] = {

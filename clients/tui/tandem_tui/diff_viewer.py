@@ -30,7 +30,7 @@ from tandem_tui.text.lines import (
     StaticBlock,
     cells,
 )
-from tandem_tui.text.wording import DOT
+from tandem_tui.text.phrases import DOT
 from tandem_tui.widgets.controls import Entry, Label, Menu, hints
 from tandem_tui.widgets.scroller import Place, Row, Scroller
 from tandem_tui.widgets.search import Search

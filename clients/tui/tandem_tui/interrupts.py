@@ -13,7 +13,7 @@ from tandem_sdk import Event, LiveThread, RpcError
 from tandem_sdk.display import counted, one_line
 from tandem_tui.dialogs import pick
 from tandem_tui.session import Listener, Session
-from tandem_tui.text.wording import typed_text
+from tandem_tui.text.phrases import typed_text
 from tandem_tui.widgets.controls import Entry
 
 NAMED_COMMANDS = 3

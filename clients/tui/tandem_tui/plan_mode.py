@@ -8,7 +8,7 @@ from tandem_protocol.turns import Turn
 from tandem_sdk import Event, LiveThread
 from tandem_tui.session import Listener, Session
 from tandem_tui.text.lines import BOLD, DIM, Line
-from tandem_tui.text.wording import permissions, usual_authority
+from tandem_tui.text.phrases import permissions, usual_authority
 
 GO_AHEAD = "Go ahead with the plan."
 

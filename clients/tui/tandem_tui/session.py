@@ -19,7 +19,7 @@ from tandem_sdk import CaughtUp, Client, Disconnected, Event, LiveThread, SdkErr
 from tandem_sdk.config import config_table
 from tandem_sdk.display import sender_label
 from tandem_tui.keymap import Keymap
-from tandem_tui.text.wording import vouched_for
+from tandem_tui.text.phrases import vouched_for
 
 if TYPE_CHECKING:
     from textual.app import App

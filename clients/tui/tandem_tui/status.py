@@ -26,11 +26,11 @@ from tandem_protocol.turns import Turn
 from tandem_sdk import CaughtUp, Disconnected, Event, SdkError
 from tandem_sdk.display import counted, one_line, sender_label
 from tandem_tui.branch import branch_of
-from tandem_tui.bridge.watch import link_state
+from tandem_tui.bridge.link import link_state
 from tandem_tui.composer.draft_area import DraftArea
 from tandem_tui.session import Listener, Session
 from tandem_tui.slash.ports import port_facts
-from tandem_tui.text import wording
+from tandem_tui.text import phrases
 from tandem_tui.text.lines import (
     ACCENT,
     BAD,
@@ -47,7 +47,7 @@ from tandem_tui.text.lines import (
     Span,
     cells,
 )
-from tandem_tui.text.wording import DOT, clock
+from tandem_tui.text.phrases import DOT, clock
 from tandem_tui.transcript.turns import plan_lines
 from tandem_tui.transcript.view import TranscriptView
 from tandem_tui.widgets.controls import Label, hints
@@ -282,7 +282,7 @@ class Status(Label, Listener):
         if goal := session.transcript.thread.goal:
             turns = "" if goal.status == "complete" else f" {goal.turns_used}/{goal.turn_budget}"
             style = {"active": ACCENT, "complete": GOOD}.get(goal.status, WARN)
-            facts.append((f"goal {wording.goal_state(goal)}{turns}", style))
+            facts.append((f"goal {phrases.goal_state(goal)}{turns}", style))
         if pending := self.session.pending_proposals:
             facts.append((f"{counted(len(pending), 'proposal')}: /proposals", WARN + BOLD))
         if holder := session.transcript.thread.lease:
@@ -304,7 +304,7 @@ class Status(Label, Listener):
     def _permissions(self) -> list[Span]:
         """Returns the permissions in force, and those of the next turn if they differ."""
         session = self.session
-        granted = usual = wording.usual_authority(session.transcript.settings)
+        granted = usual = phrases.usual_authority(session.transcript.settings)
         turn = session.transcript.running
         if turn and turn.authority and not turn.traits.is_command and session.is_mine(turn.sender):
             granted = turn.authority
@@ -312,8 +312,8 @@ class Status(Label, Listener):
             return [("plan mode (read-only)", OTHER + BOLD)]
         if session.plan_mode and granted.sandbox == "read-only":
             return [("plan mode (read-only)", OTHER + BOLD)]
-        now = wording.permissions(granted)
-        later = "plan mode" if session.plan_mode else wording.permissions(usual)
+        now = phrases.permissions(granted)
+        later = "plan mode" if session.plan_mode else phrases.permissions(usual)
         style = BAD if granted.sandbox == "danger-full-access" else DIM
         return [(now, style), (f"next turn: {later}" if later != now else "", WARN)]
 
@@ -323,7 +323,7 @@ class Status(Label, Listener):
             return "", DIM
         used = usage.last.total_tokens if self._context_tokens is None else self._context_tokens
         if not usage.model_context_window:
-            return f"context {wording.amount(used)}", DIM
+            return f"context {phrases.amount(used)}", DIM
         percent = round(100 * used / usage.model_context_window)
         return f"context {percent}%", WARN if percent >= FULL_PERCENT else DIM
 
@@ -331,7 +331,7 @@ class Status(Label, Listener):
         """Returns the facts that show only if there is room, the most useful first."""
         thread = self.session.transcript.thread
         total = thread.token_usage and thread.token_usage.total
-        spent = wording.cost(total) if total and total.total_tokens else ""
+        spent = phrases.cost(total) if total and total.total_tokens else ""
         context = self._context_fact()
         facts = [(spent, DIM), (self._branch, DIM), (thread.name or "", DIM)]
         return [context, *facts] if context[1] == DIM else facts

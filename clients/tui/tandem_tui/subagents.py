@@ -11,8 +11,8 @@ from tandem_sdk import Event, SdkError
 from tandem_tui.dialogs import Pager, pick
 from tandem_tui.session import Listener, Session
 from tandem_tui.text.lines import ACCENT, DIM
-from tandem_tui.transcript.items import task_of
 from tandem_tui.transcript.outline import Outline
+from tandem_tui.transcript.tools import task_of
 from tandem_tui.transcript.view import TranscriptView
 from tandem_tui.widgets.controls import Entry
 

@@ -12,7 +12,7 @@ from tandem_protocol.text import shorten
 from tandem_sdk import Event
 from tandem_sdk.display import one_line
 from tandem_tui.session import Listener, Session
-from tandem_tui.text.wording import DOT, goal_state
+from tandem_tui.text.phrases import DOT, goal_state
 
 NAME_CHARS = 40
 

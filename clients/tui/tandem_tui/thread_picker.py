@@ -16,7 +16,7 @@ from tandem_tui.branch import branch_of
 from tandem_tui.dialogs import Picker
 from tandem_tui.session import Session
 from tandem_tui.text.lines import ACCENT, BLANK, DIM, FOUND, GOOD, PLAIN, WARN, Line, Span
-from tandem_tui.text.wording import DOT, ago
+from tandem_tui.text.phrases import DOT, ago
 from tandem_tui.widgets.controls import Entry, Label
 
 LISTED_THREADS = 100

@@ -1,11 +1,16 @@
 """The methods that lead from a line to the turn that wrote it, and from a turn to its files."""
 
+import os
+import re
 from typing import Literal
 
 from pydantic import Field
 
 from tandem_protocol.base import Request, Returns, ThreadRequest, Wire
 from tandem_protocol.items import Sender
+
+# Compilers and grep add a column or a colon after the line.
+PLACE = re.compile(r"(.+?):0*([1-9]\d{0,8})(?:[-,]0*([1-9]\d{0,8})|:\d+)?:?", re.DOTALL)
 
 
 class Author(Wire):
@@ -75,3 +80,11 @@ class TurnExport(ThreadRequest, Returns[ExportedTurn]):
     turn_id: str | None = None
     # An absolute path.
     folder: str = Field(min_length=1)
+
+
+def blame_request(place: str, cwd: str) -> BlameRead:
+    """Returns the request for `FILE`, `FILE:LINE` or `FILE:FIRST-LAST`, relative to `cwd`."""
+    path = os.path.join(cwd, os.path.expanduser(place))
+    if os.path.lexists(path) or not (found := PLACE.fullmatch(path)):
+        return BlameRead(path=path)
+    return BlameRead(path=found[1], line=int(found[2]), last_line=int(found[3] or found[2]))

@@ -5,7 +5,7 @@ from tandem_protocol.methods.threads import ContextRead, ThreadSettingsUpdate
 from tandem_sdk.testing.model import patch, shell, text
 from tandem_tui.text import shades
 from tandem_tui.text.diffs import hunk_lines, parse_diff, parse_indented
-from tandem_tui.text.wording import amount
+from tandem_tui.text.phrases import amount
 
 CODE = "".join(f"value_{number} = {number}\n" for number in range(40))
 EDITED = CODE.replace("= 3\n", "= 'three'\n").replace("= 33\n", "= None\n")

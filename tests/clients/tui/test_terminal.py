@@ -68,3 +68,12 @@ async def test_a_closed_terminal_leaves_the_draft_and_no_empty_thread(tandem, hu
 async def test_without_a_terminal_it_points_to_exec(tandem):
     ran = await tandem.cli("fix the bug")
     assert ran.code == 2 and "tandem exec" in ran.stderr and tandem.daemon() is None
+
+
+async def test_alt_enter_and_alt_backspace_work_as_most_terminals_send_them(tandem, model):
+    model.queue(text("Heard."))
+    async with on_terminal(tandem) as terminal:
+        await terminal.expect("for anything")
+        terminal.write("first\x1b\rsecond wrong\x1b\x7fline\r")
+        await terminal.expect("Heard.")
+    assert model.requests[0].count(r"first\nsecond line") == 1

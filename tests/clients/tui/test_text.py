@@ -9,7 +9,7 @@ from tandem_tui.composer.outbox import inputs
 from tandem_tui.text.diffs import file_diff, file_lines
 from tandem_tui.text.lines import Line
 from tandem_tui.text.markdown import MarkdownStream, markdown
-from tandem_tui.transcript.read_only import is_read_only
+from tandem_tui.transcript.tools import is_read_only
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 DOCUMENT = """# Title

@@ -31,7 +31,7 @@ def nested(depth):
 
 @pytest.mark.parametrize("name", ["patch", "stream", "ledger", "rpc"])
 def test_the_fuzz_targets_pass_their_seeds_and_a_few_changes_to_them(stress, name):
-    target, mutate, chance = stress(f"targets.{name}"), stress("mutating").mutate_lines, Random(1)
+    target, mutate, chance = stress(f"targets.{name}"), stress("mutations").mutate_lines, Random(1)
     seeds = list(target.seeds())
     assert len(seeds) >= 5
     for data in seeds + [mutate(chance.choice(seeds), chance) for _ in range(20)]:

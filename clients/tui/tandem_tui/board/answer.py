@@ -23,7 +23,7 @@ from tandem_tui.dialogs import Dialog
 from tandem_tui.questions import Question, Questions
 from tandem_tui.session import Listener, Session, Ui
 from tandem_tui.text.lines import ACCENT, BOLD, DIM, POINTER, WARN, Line
-from tandem_tui.text.wording import DOT
+from tandem_tui.text.phrases import DOT
 from tandem_tui.widgets.controls import Label
 
 # These kinds of need are answered on the board, by these parts. For others, the thread is opened.

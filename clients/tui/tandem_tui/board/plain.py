@@ -8,7 +8,7 @@ from tandem_sdk import Client
 from tandem_sdk.board import watch_board
 from tandem_sdk.display import counted, one_line
 from tandem_sdk.terminal import note, say, say_json
-from tandem_tui.text.wording import DOT, amount, dollars
+from tandem_tui.text.phrases import DOT, amount, dollars
 
 CLIENT_NAME = "tandem-board"
 

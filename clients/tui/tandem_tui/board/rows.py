@@ -25,8 +25,8 @@ from tandem_tui.text.lines import (
     Part,
     cells,
 )
+from tandem_tui.text.phrases import ago, clock
 from tandem_tui.text.shades import SHADES
-from tandem_tui.text.wording import ago, clock
 from tandem_tui.widgets.controls import Label
 
 MARKS: dict[BoardState, tuple[str, Style]] = {

@@ -29,7 +29,7 @@ from tandem_tui.slash.worktrees import review
 from tandem_tui.terminal import Notifier
 from tandem_tui.text.diffs import parse_diff
 from tandem_tui.text.lines import ACCENT, BLANK, BOLD, DIM, GOOD, WARN, Line
-from tandem_tui.text.wording import DOT
+from tandem_tui.text.phrases import DOT
 from tandem_tui.widgets.controls import Entry, Field, Label, hints
 
 RINGS = {

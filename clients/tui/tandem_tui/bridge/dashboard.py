@@ -21,13 +21,12 @@ from tandem_protocol.turns import Proposal
 from tandem_sdk import SdkError
 from tandem_sdk.display import counted, one_line
 from tandem_tui.bridge import senders
-from tandem_tui.bridge.process import bridge_command
+from tandem_tui.bridge.link import VISIBLE_HISTORY, bridge_command, link_state
 from tandem_tui.bridge.proposals import find_turn, proposal_entry, review, toggle_included
-from tandem_tui.bridge.watch import VISIBLE_HISTORY, link_state
 from tandem_tui.dialogs import Dialog, Pager, pick
 from tandem_tui.session import Listener, Session
 from tandem_tui.text.lines import ACCENT, BAD, BLANK, PLAIN, WARN, Line, fact_lines
-from tandem_tui.text.wording import DOT, ago, amount, dollars, vouched_for
+from tandem_tui.text.phrases import DOT, ago, amount, dollars, vouched_for
 from tandem_tui.widgets.controls import Entry, Label, Menu, hints
 
 # The nodes get this share of the rows that the tasks could have, and at least this many.

@@ -9,8 +9,8 @@ from tandem_tui.diff_viewer import DiffViewer
 from tandem_tui.session import Session
 from tandem_tui.text.diffs import file_diff
 from tandem_tui.text.lines import ACCENT, BAD, BLANK, OTHER, PLAIN, WARN, fact_lines, split
-from tandem_tui.text.wording import message_of, turn_preview
-from tandem_tui.transcript.items import proposal_state
+from tandem_tui.text.phrases import message_of, turn_preview
+from tandem_tui.transcript.tools import proposal_state
 from tandem_tui.transcript.turns import EVIDENCE, proposal_preview
 from tandem_tui.widgets.controls import Entry
 

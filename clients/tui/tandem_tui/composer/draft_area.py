@@ -1,10 +1,12 @@
-"""A text area whose keys act in the order typed, and whose large pastes are folded."""
+"""A text area whose keys act in order, with folded pastes and Readline's cuts."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 
 from rich.text import Text
 from textual import events
+from textual.actions import SkipAction
 from textual.binding import Binding
 from textual.widgets import TextArea
 from textual.widgets.text_area import Edit, EditResult, Location
@@ -15,6 +17,11 @@ from tandem_tui.text.lines import ACCENT
 MAX_PLAIN_LINES = 10
 MAX_PLAIN_CHARS = 1000
 MARKER = re.compile(r"\[paste \d+: [\d,]+ \w+\]")
+
+KEPT_CUTS = 30
+# Each pattern matches what a cut takes, starting at the cursor and going in its direction.
+BACKWARD = {"to_space": r"\s*\S*", "word_left": r"[\W_]*[^\W_]*", "to_start": r"\n|.*"}
+FORWARD = {"word_right": r"[\W_]*[^\W_]*", "to_end": r"\n|.*"}
 
 
 class Pastes:
@@ -145,3 +152,57 @@ class DraftArea(TextArea):
 
     def on_focus(self) -> None:
         self.call_after_refresh(self.place_cursor)
+
+
+class ReadlineArea(DraftArea):
+    """A draft with the editing actions that a shell's prompt has and Textual lacks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The newest cut is first. Cuts hold pastes whole, since markers end with their draft.
+        self._cuts: deque[str] = deque(maxlen=KEPT_CUTS)
+        # These hold the text and the cursor as the last cut and the last yank left them.
+        self._after_cut = self._after_yank = "", -1
+        self._yank_start = 0
+
+    def action_kill(self, reach: str) -> None:
+        """Cuts the selection, or the text within a reach. Cuts in a row join into one."""
+        text, start, end = self.text, *sorted(map(self.offset_of, self.selection))
+        joins = self._after_cut == (text, self.cursor)
+        if start == end and reach in FORWARD:
+            end += _matched(FORWARD[reach], text[end:])
+        elif start == end:
+            start -= _matched(BACKWARD[reach], text[:start][::-1])
+        if cut := self.pastes.expand(self.splice(start, end, "")):
+            before = self._cuts.popleft() if joins else ""
+            self._cuts.appendleft(before + cut if reach in FORWARD else cut + before)
+            self._after_cut = self.text, self.cursor
+
+    def action_yank(self) -> None:
+        if self._cuts:
+            self._yank_start = min(map(self.offset_of, self.selection))
+            self.type_text(self.pastes.fold(self._cuts[0]))
+            self._after_yank = self.text, self.cursor
+
+    def action_yank_older(self) -> None:
+        if self._after_yank == (self.text, self.cursor):
+            self.splice(self._yank_start, self.cursor, "")
+            self._cuts.rotate(-1)
+            self.action_yank()
+
+    def action_transpose(self) -> None:
+        row, column = self.cursor_location
+        line = self.document[row]
+        column = min(column, len(line) - 1)
+        if column > 0 and not self.marker_at((row, column), edges=True):
+            start = self.offset_of((row, column - 1))
+            self.splice(start, start + 2, line[column] + line[column - 1])
+
+    def action_forward(self) -> None:
+        if self.cursor_at_end_of_text:
+            raise SkipAction
+        self.action_cursor_right()
+
+
+def _matched(pattern: str, text: str) -> int:
+    return match.end() if (match := re.match(pattern, text)) else 0

@@ -16,7 +16,7 @@ from tandem_tui.composer.storage import DraftSaver
 from tandem_tui.plan_mode import start_turn
 from tandem_tui.session import Listener, OutgoingMessage, Session
 from tandem_tui.text.lines import ACCENT, DIM, OTHER, WARN, Line
-from tandem_tui.text.wording import PREVIEW_CHARS, turn_preview
+from tandem_tui.text.phrases import PREVIEW_CHARS, turn_preview
 from tandem_tui.widgets.controls import Label, hints
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")

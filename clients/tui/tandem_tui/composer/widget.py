@@ -13,8 +13,8 @@ from tandem_protocol.turns import Turn
 from tandem_sdk import CaughtUp, Disconnected, Event
 from tandem_tui.composer.clipboard import read_clipboard
 from tandem_tui.composer.completions import Completions
+from tandem_tui.composer.draft_area import ReadlineArea
 from tandem_tui.composer.outbox import is_shell
-from tandem_tui.composer.readline import ReadlineArea
 from tandem_tui.composer.storage import InputHistory
 from tandem_tui.composer.vim import Vim
 from tandem_tui.dialogs import edit_in_terminal, pick
@@ -23,7 +23,7 @@ from tandem_tui.session import Delivery, Listener, OutgoingMessage, Session
 from tandem_tui.slash import command_name
 from tandem_tui.slash.table import find_command, no_such_command
 from tandem_tui.text.lines import ACCENT, BOLD, OTHER, POINTER, WARN, Line
-from tandem_tui.text.wording import typed_text
+from tandem_tui.text.phrases import typed_text
 from tandem_tui.transcript.view import TranscriptView
 from tandem_tui.widgets.controls import Entry, Label
 

@@ -1,16 +1,15 @@
 """The command that lists a file's lines with the turns that wrote them, and opens one of those."""
 
-from tandem_protocol.methods.blame import Author, Blame, BlamedLine
+from tandem_protocol.methods.blame import Author, Blame, BlamedLine, blame_request
 from tandem_protocol.text import shorten
 from tandem_sdk import SdkError
-from tandem_sdk.blame import blame_request
 from tandem_sdk.display import counted, one_line, short_path
 from tandem_tui.dialogs import pick
 from tandem_tui.first_run import ask_about_trust
 from tandem_tui.session import RECENT_TURNS, Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import ACCENT, DIM, WARN, Line
-from tandem_tui.text.wording import DOT, ago
+from tandem_tui.text.phrases import DOT, ago
 from tandem_tui.widgets.controls import Entry
 
 TEXT_CHARS = 44

@@ -13,9 +13,8 @@ from tandem_sdk import SdkError
 from tandem_sdk.display import short_path
 from tandem_tui.bridge import senders
 from tandem_tui.bridge.dashboard import Dashboard, control
-from tandem_tui.bridge.process import bridge_command
+from tandem_tui.bridge.link import VISIBLE_HISTORY, bridge_command, read_bridge
 from tandem_tui.bridge.proposals import include, proposals
-from tandem_tui.bridge.watch import VISIBLE_HISTORY, read_bridge
 from tandem_tui.dialogs import Pager, enter_text, pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command

@@ -18,7 +18,7 @@ from tandem_tui.diff_review import DiffReview
 from tandem_tui.session import OutgoingMessage, Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import DIM, Line, StaticBlock
-from tandem_tui.text.wording import file_names, turn_preview
+from tandem_tui.text.phrases import file_names, turn_preview
 from tandem_tui.widgets.controls import Entry
 
 OTHERS: list[Entry[Literal["keep", "revert"]]] = [

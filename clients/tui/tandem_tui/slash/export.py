@@ -16,11 +16,12 @@ from tandem_sdk.display import fenced, one_line, sender_label, short_path, visib
 from tandem_tui.dialogs import pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
-from tandem_tui.text import wording
+from tandem_tui.text import phrases
 from tandem_tui.text.diffs import VERBS, hunk_rows
 from tandem_tui.text.lines import DIM
 from tandem_tui.text.markdown import code_blocks
-from tandem_tui.transcript.items import OUTCOMES, attachments, printed, result_of
+from tandem_tui.transcript.items import attachments
+from tandem_tui.transcript.tools import OUTCOMES, printed, result_of
 from tandem_tui.transcript.turns import undone
 from tandem_tui.widgets.controls import Entry
 
@@ -46,9 +47,9 @@ def _escaped(text: str) -> str:
 
 
 def _turn(turn: Turn, cwd: str) -> Iterator[str]:
-    granted = wording.permissions(turn.authority) if turn.authority else ""
+    granted = phrases.permissions(turn.authority) if turn.authority else ""
     facts = [_escaped(sender_label(turn.sender)), granted, undone(turn)]
-    yield f"## {wording.DOT.join(filter(None, facts))}"
+    yield f"## {phrases.DOT.join(filter(None, facts))}"
     for item in turn.items:
         yield from _item(item, cwd)
     steps = ((step.status == "completed", _escaped(step.step)) for step in turn.plan or ())

@@ -9,7 +9,7 @@ from tandem_tui.dialogs import Pager, pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import BLANK, DIM, GOOD, WARN, Line, fact_lines, split
-from tandem_tui.text.wording import DOT
+from tandem_tui.text.phrases import DOT
 from tandem_tui.widgets.controls import Entry
 
 # Each kind has the title of its list, and what to say if the list is empty.

@@ -12,7 +12,7 @@ from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.slash.worktrees import STARTS, move_to_new
 from tandem_tui.text.lines import BLANK, Line, fact_lines, split
-from tandem_tui.text.wording import amount, clock, goal_state
+from tandem_tui.text.phrases import amount, clock, goal_state
 from tandem_tui.widgets.controls import Entry
 
 MAX_CHARS = 10_000

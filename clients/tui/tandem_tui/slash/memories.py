@@ -15,7 +15,7 @@ from tandem_tui.dialogs import Pager, edit_in_terminal, enter_text, pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import BLANK, DIM, WARN, fact_lines, split
-from tandem_tui.text.wording import ago
+from tandem_tui.text.phrases import ago
 from tandem_tui.widgets.controls import Entry
 
 MAX_LINE_CHARS = 1000

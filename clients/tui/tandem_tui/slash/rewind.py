@@ -12,7 +12,7 @@ from tandem_tui.dialogs import pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import DIM, WARN, Line
-from tandem_tui.text.wording import ago, file_names, turn_preview, typed_text
+from tandem_tui.text.phrases import ago, file_names, turn_preview, typed_text
 from tandem_tui.widgets.controls import Entry
 
 PROMPT_CHARS = 50

@@ -10,9 +10,9 @@ from tandem_tui.interrupts import stop_everything
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.subagents import choose_subagent
-from tandem_tui.text import wording
+from tandem_tui.text import phrases
 from tandem_tui.text.lines import ACCENT, DIM, Line, StaticBlock, fact_lines
-from tandem_tui.transcript.items import printed
+from tandem_tui.transcript.tools import printed
 from tandem_tui.widgets.controls import Entry
 
 BAR_CELLS = 30
@@ -25,7 +25,7 @@ async def status(session: Session, _: str) -> None:
         for each in thread.attached
     ]
     total = thread.token_usage.total if thread.token_usage else None
-    spent = f"{wording.spending(total)}; {total.cached_input_tokens:,} cached" if total else None
+    spent = f"{phrases.spending(total)}; {total.cached_input_tokens:,} cached" if total else None
     facts = {
         "Thread": thread.id,
         "Name": thread.name,
@@ -33,7 +33,7 @@ async def status(session: Session, _: str) -> None:
         "Folder": settings.cwd,
         "Model": settings.model and f"{settings.model} ({settings.model_provider})",
         "Sandbox": SANDBOX_WORDS[settings.sandbox_policy.mode],
-        "Network": "on" if wording.usual_authority(settings).network else "off",
+        "Network": "on" if phrases.usual_authority(settings).network else "off",
         "Also writes": "\n".join(settings.sandbox_policy.writable_roots),
         "Approval": POLICY_WORDS[settings.approval_policy],
         "Tokens": spent,
@@ -50,7 +50,7 @@ async def cost(session: Session, _: str) -> None:
     total = usage.total
     unknown = "not known; [model_prices] in /config sets a price"
     facts = {
-        "Cost": unknown if total.cost_usd is None else wording.dollars(total.cost_usd),
+        "Cost": unknown if total.cost_usd is None else phrases.dollars(total.cost_usd),
         "Input": f"{total.input_tokens:,} tokens, {total.cached_input_tokens:,} of them cached",
         "Output": f"{total.output_tokens:,} tokens, {total.reasoning_output_tokens:,} reasoning",
     }

@@ -16,7 +16,7 @@ from tandem_tui.session import RECENT_TURNS, OutgoingMessage, Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import BLANK, DIM, Line, split
 from tandem_tui.text.markdown import markdown
-from tandem_tui.text.wording import turn_preview, typed_text
+from tandem_tui.text.phrases import turn_preview, typed_text
 from tandem_tui.thread_picker import ThreadPicker
 from tandem_tui.widgets.controls import Entry
 

@@ -12,7 +12,7 @@ from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.text.diffs import parse_diff
 from tandem_tui.text.lines import BLANK, Line, fact_lines
-from tandem_tui.text.wording import DOT, ago, file_names
+from tandem_tui.text.phrases import DOT, ago, file_names
 from tandem_tui.widgets.controls import Entry
 
 TASK_CHARS = 36

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tandem_protocol import events as ev
+from tandem_protocol import items
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_protocol.goals import Goal
 from tandem_protocol.items import AgentMessage, Item, UserMessage, is_question
@@ -12,9 +13,24 @@ from tandem_protocol.version import VERSION
 from tandem_sdk import CaughtUp, Event
 from tandem_sdk.display import counted, short_path
 from tandem_tui.session import Session
-from tandem_tui.text import wording
-from tandem_tui.text.lines import ACCENT, BOLD, DIM, Block, Line, StaticBlock
-from tandem_tui.transcript.items import BLOCKS, ItemBlock, ToolBlock
+from tandem_tui.text import phrases
+from tandem_tui.text.lines import (
+    ACCENT,
+    BOLD,
+    DIM,
+    Block,
+    Line,
+    StaticBlock,
+)
+from tandem_tui.transcript.items import (
+    AnswerBlock,
+    CompactionBlock,
+    ItemBlock,
+    MessageBlock,
+    ReasoningBlock,
+    ReviewBlock,
+)
+from tandem_tui.transcript.tools import CallBlock, ChangeBlock, CommandBlock, ToolBlock
 from tandem_tui.transcript.turns import (
     EndingBlock,
     HeadingBlock,
@@ -33,6 +49,18 @@ DECISIONS = {
     "acceptForSession": "approved for this thread",
     "decline": "declined",
     "cancel": "stopped",
+}
+
+
+BLOCKS: dict[type, type[ItemBlock]] = {  # type: ignore[type-arg]  # Each takes its own kind.
+    items.UserMessage: MessageBlock,
+    items.AgentMessage: AnswerBlock,
+    items.Reasoning: ReasoningBlock,
+    items.CommandExecution: CommandBlock,
+    items.FileChange: ChangeBlock,
+    items.DynamicToolCall: CallBlock,
+    items.ContextCompaction: CompactionBlock,
+    items.ReviewMode: ReviewBlock,
 }
 
 
@@ -200,7 +228,7 @@ class Outline:
             turns = counted(goal.turn_budget, "turn")
             self.add(note(f"Goal: {goal.objective}\nUntil {until}, for at most {turns}.", "info"))
         else:
-            text = f"Goal {wording.goal_state(goal)}. {goal.reason or ''}"
+            text = f"Goal {phrases.goal_state(goal)}. {goal.reason or ''}"
             self.add(note(text, "info" if goal.status in ("complete", "paused") else "warning"))
 
     def _apply_in_turn(self, outline: TurnOutline, event: ev.InTurn | ApprovalRequest) -> None:

@@ -4,7 +4,7 @@ from tandem_protocol.items import CommandExecution, DynamicToolCall, FileChange,
 from tandem_protocol.turns import PlanStep, Proposal, Turn
 from tandem_sdk.display import changed_lines, counted, one_line
 from tandem_tui.session import Session, Tone
-from tandem_tui.text import wording
+from tandem_tui.text import phrases
 from tandem_tui.text.diffs import file_diff, totals
 from tandem_tui.text.lines import (
     ACCENT,
@@ -22,8 +22,8 @@ from tandem_tui.text.lines import (
     StaticBlock,
     split,
 )
+from tandem_tui.text.phrases import DOT
 from tandem_tui.text.shades import SHADES
-from tandem_tui.text.wording import DOT
 from tandem_tui.transcript.items import sender_bar, unfold_hint
 
 TONES = {"info": ("• ", DIM, PLAIN), "warning": ("! ", WARN, PLAIN), "error": ("✗ ", BAD, BAD)}
@@ -56,7 +56,7 @@ def undone(turn: Turn) -> str:
 
 def proposal_preview(proposal: Proposal, cwd: str) -> str:
     if proposal.changes:
-        return f"Change {wording.file_names([each.path for each in proposal.changes], cwd)}"
+        return f"Change {phrases.file_names([each.path for each in proposal.changes], cwd)}"
     return " ".join((proposal.text or "")[:300].split())
 
 
@@ -86,13 +86,13 @@ class HeadingBlock(TurnBlock):
             facts.append((f"reply{to}{DOT}{session.keys.label('include')} includes it", DIM))
         elif turn.traits.is_notice:
             facts.append((f"{peer.kind if peer else turn.kind}{DOT}no model reads it", DIM))
-        elif wording.is_revert(turn):
+        elif phrases.is_revert(turn):
             facts.append(("taken back in /diff", DIM))
         elif not turn.traits.is_prompt:
             facts.append((KINDS.get(turn.kind, turn.kind), DIM))
         if turn.authority and turn.traits.needs_model and not turn.traits.summarises:
-            granted = wording.permissions(turn.authority)
-            if granted != wording.permissions(wording.usual_authority(session.transcript.settings)):
+            granted = phrases.permissions(turn.authority)
+            if granted != phrases.permissions(phrases.usual_authority(session.transcript.settings)):
                 facts.append(
                     (granted, BAD if turn.authority.sandbox == "danger-full-access" else DIM)
                 )
@@ -152,7 +152,7 @@ class SummaryBlock(TurnBlock):
     def facts(self) -> list[list[Part]]:
         """Returns the phrases of the line."""
         turn = self.turn
-        facts: list[list[Part]] = [[(wording.duration((turn.duration_ms or 0) / 1000), DIM)]]
+        facts: list[list[Part]] = [[(phrases.duration((turn.duration_ms or 0) / 1000), DIM)]]
         calls = [item for item in turn.items if isinstance(item, DynamicToolCall)]
         edits = [item for item in turn.items if isinstance(item, FileChange)]
         commands = [item for item in turn.items if isinstance(item, CommandExecution)]
@@ -197,7 +197,7 @@ class SummaryBlock(TurnBlock):
             if turn.model and turn.model != self.session.transcript.settings.model:
                 facts.append([(turn.model, DIM)])
             if turn.usage and turn.usage.total_tokens:
-                facts.append([(wording.cost(turn.usage), DIM)])
+                facts.append([(phrases.cost(turn.usage), DIM)])
         return facts
 
 

@@ -16,8 +16,8 @@ from tandem_protocol.items import UserMessage
 from tandem_sdk import Event
 from tandem_tui.session import Listener, Session
 from tandem_tui.text.lines import ACCENT, BOLD, DIM, WARN, Block, Line
+from tandem_tui.text.phrases import DOT, turn_preview
 from tandem_tui.text.shades import SHADES
-from tandem_tui.text.wording import DOT, turn_preview
 from tandem_tui.transcript.items import ItemBlock, MessageBlock, sender_bar
 from tandem_tui.transcript.outline import Outline
 from tandem_tui.transcript.turns import HeadingBlock, SummaryBlock

@@ -15,7 +15,7 @@ from textual.widgets import Input
 
 from tandem_sdk.display import one_line
 from tandem_tui.text.lines import ACCENT, BOLD, DIM, PLAIN, POINTER, Line, Part, cells
-from tandem_tui.text.wording import DOT
+from tandem_tui.text.phrases import DOT
 
 
 def hints(*pairs: tuple[str, str]) -> list[Part]:

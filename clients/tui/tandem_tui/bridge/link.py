@@ -1,5 +1,8 @@
-"""Follows the state of the thread's bridge and its proposals."""
+"""The TUI's link to the thread's bridge: it follows its state, and runs `tandem bridge`."""
 
+import asyncio
+import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
 
@@ -17,6 +20,8 @@ VISIBLE_HISTORY: dict[History, str] = {
     "shared": "this thread's messages and answers, but no tool output",
     "private": "nothing of this thread",
 }
+
+WAIT_S = 120
 
 
 def link_state(bridge: Bridge) -> Span:
@@ -87,3 +92,29 @@ class BridgeWatch(Listener):
 
     def _read(self) -> None:
         self.session.app.run_worker(read_bridge(self.session), group="bridge", exclusive=True)
+
+
+async def bridge_command(session: Session, *arguments: str) -> tuple[str, str]:
+    """Returns what the command printed on stdout and on stderr, or raises its error.
+
+    The bridge is a program of its own, which outlives the TUI.
+    """
+    # With -P, no module of the project can stand in for one of ours.
+    command = [sys.executable, "-P", "-m", "tandem_cli", "bridge", *arguments]
+    try:
+        done = await asyncio.to_thread(
+            subprocess.run,
+            command,
+            cwd=session.cwd,
+            env={**session.env, "TANDEM_HOME": str(session.client.home.root)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=WAIT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SdkError(str(error)) from error
+    if done.returncode:
+        raise SdkError(done.stderr.rpartition("Error: ")[2].strip())
+    return done.stdout, done.stderr
