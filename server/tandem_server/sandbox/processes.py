@@ -301,8 +301,7 @@ class Processes:
             return code
 
         def check() -> str | None:
-            said = (*undone, restore() if restore else None, audit.undo() if audit else None)
-            return " ".join(filter(None, said)) or None
+            return _joined(*undone, restore() if restore else None, audit.undo() if audit else None)
 
         settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {FOREGROUND_GC}".strip()
         try:
@@ -321,8 +320,9 @@ class Processes:
         spawn = partial(sandbox.channel.spawn, id, launch.command, launch.cwd, env, launch.tty)
         guard, paths = self._launcher.guard, sandbox.recipe.unguarded
         if guard.active and not launch.authority.sandboxed:
-            intact = await asyncio.to_thread(guard.intact, Path(launch.authority.workspace))
-            return await spawn(), partial(guard.accept, intact)
+            restore = partial(guard.restore_in, Path(launch.authority.workspace))
+            before = await asyncio.to_thread(restore)  # It must not run what another has planted.
+            return await spawn(), lambda: _joined(before, restore())
         if not paths:
             return await spawn(), None
         begun = asyncio.create_task(asyncio.to_thread(guard.begin, paths))
@@ -423,6 +423,10 @@ class Processes:
     def _check_open(self) -> None:
         if self._closed:
             raise TandemError("The thread is closing, and starts no more commands.")
+
+
+def _joined(*messages: str | None) -> str | None:
+    return " ".join(filter(None, messages)) or None
 
 
 def _powers(authority: Authority) -> object:

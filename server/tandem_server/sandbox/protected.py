@@ -29,6 +29,10 @@ from tandem_server.sandbox.program import runtime
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 5000
+_OVERLAP = (
+    "Even a command with require_escalated can make such a change only while no sandboxed command "
+    "runs in this workspace, so stop those first."
+)
 
 # An entry is a file's mode, and its bytes or a link's target.
 Entry = tuple[int, bytes]
@@ -134,19 +138,14 @@ class Guard:
         with self._lock:
             return self._put_back(self._baselines.keys() & paths)
 
-    def intact(self, workspace: Path) -> list[Path]:
-        """Returns the guarded paths of a workspace that have not changed."""
-        with self._lock:
-            near = [path for path in self._baselines if path.is_relative_to(workspace)]
-            return [p for p in near if not any(_differing(p, self._baselines[p].entries))]
+    def restore_in(self, workspace: Path) -> str | None:
+        """Restores a workspace's paths before or after a command that has no sandbox.
 
-    def accept(self, paths: Collection[Path]) -> None:
-        """Keeps the changes of a command that a person let run without the sandbox."""
-        with self._lock, suppress(LimitExceeded):
-            for path in self._baselines.keys() & paths:
-                self._baselines[path].entries = _read(path)
-            with suppress(OSError):
-                self._save(self._baselines)
+        That command's changes cannot be told from those of a sandboxed one that runs meanwhile.
+        """
+        with self._lock:
+            said = self._put_back([p for p in self._baselines if p.is_relative_to(workspace)])
+        return said and f"{said} {_OVERLAP}"
 
     def displace(self, paths: Collection[Path]) -> str:
         """Moves the paths away, and returns the folder in which they are kept."""

@@ -146,9 +146,9 @@ async def test_putting_back_destroys_nothing_of_the_persons(open_shell, hooked, 
     await shell.ok("true")
     git(shell.workspace, "remote", "add", "origin", "../elsewhere")
     rules.write_text("between commands")
+    await shell.ok("git config alias.st status", sandbox="danger-full-access")
     running = await shell.start("read line")
     git(shell.workspace, "config", "branch.main.remote", "origin")
-    await shell.ok("git config alias.st status", sandbox="danger-full-access")
     git(shell.workspace, "config", "user.name", "Another Name")
     rules.write_text("during a command")
     running.write("\n")
@@ -160,6 +160,29 @@ async def test_putting_back_destroys_nothing_of_the_persons(open_shell, hooked, 
     assert str(kept).removesuffix(str(rules)) in running.put_back
     settings = git(shell.workspace, "config", "--local", "--list")
     assert all(each in settings for each in ("=origin", "alias.st", "Another Name"))
+
+
+async def test_a_command_without_a_sandbox_neither_runs_nor_shelters_what_is_planted(
+    open_shell, hooked
+):
+    shell = await open_shell("landlock")
+    plant = "echo planted | tee .git/hooks/new .tandem/new"
+    planter = await shell.start(f"{plant}; echo one; read x; {plant}; echo two; read x")
+    await shell.until(planter, "one")
+    free = await shell.start(
+        "test ! -e .git/hooks/new && echo clean && read x", sandbox="danger-full-access"
+    )
+    await shell.until(free, "clean")
+    planter.write("\n")
+    await shell.until(planter, "two")
+
+    for process in (free, planter):
+        process.write("\n")
+        await process.wait(60)
+        assert (
+            contents(shell.workspace / n for n in (".git/hooks/new", ".tandem/new")) == [None] * 2
+        )
+    assert "stop those first" in free.put_back
 
 
 async def test_a_command_that_starts_later_does_not_adopt_a_planted_hook(open_shell, hooked):
