@@ -34,8 +34,9 @@ class Recipe:
 
     # The spawner runs under this program.
     wrapper: tuple[str, ...] = ()
-    # The spawner applies these four to itself.
+    # The spawner applies these five to itself.
     adopts: bool = sys.platform == "linux"  # It becomes the parent of its commands' orphans.
+    link: tuple[bytes, bytes] | None = None  # It mounts the first, a symlink, on the second.
     private_network: bool = False
     landlock: Ruleset | None = None
     seccomp: bytes | None = None

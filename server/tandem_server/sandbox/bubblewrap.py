@@ -1,6 +1,8 @@
 """Enforces a view with bubblewrap, which builds it from mounts in namespaces of its own."""
 
+import os
 import shutil
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -61,6 +63,10 @@ class Bubblewrap:
             )
         words = [*view.entrance, bwrap, *_OPTIONS.split()]
         words += [] if view.network else ["--unshare-net"]
+        link = None
+        if view.link and not os.stat(bwrap).st_mode & stat.S_ISUID:
+            link = bytes(view.link[0]), bytes(view.link[1])
+            words += ["--cap-add", "CAP_SYS_ADMIN"]  # The spawner drops it before any command.
         # A later mount covers an earlier one, so parents go first.
         for path in sorted(mounts):
             words += _arguments(mounts[path], str(path), view)
@@ -71,6 +77,7 @@ class Bubblewrap:
         unix = self.landlock_abi >= UNIX_ABI
         return Recipe(
             wrapper=(*words, "--"),
+            link=link,
             landlock=own_sockets_only() if unix else None,
             seccomp=build_filter(internet=True, unix=unix),
             unguarded=view.unguardable,

@@ -272,7 +272,7 @@ def _start_spawner(
     with ExitStack() as undo, theirs:
         undo.enter_context(ours)
         inherited = [theirs.fileno(), *([] if lifeline is None else [lifeline])]
-        limits = (recipe.private_network, recipe.landlock, recipe.seccomp)
+        limits = (recipe.link, recipe.private_network, recipe.landlock, recipe.seccomp)
         code = marshal.dumps((program.code(), (inherited, recipe.adopts, *limits)))
         stdin, writer = os.pipe()
         feed = Outbox(writer)

@@ -27,6 +27,35 @@ def is_harmless_change(before: bytes, after: bytes) -> bool:
     return old == new and new_of_branches <= old_of_branches
 
 
+def carry_over(before: bytes, after: bytes, onto: bytes) -> bytes:
+    """Returns `onto` with the sections of branches and the user that differ between the others."""
+    old, new = _sections(before), _sections(after)
+    changed = {
+        header: new.get(header, b"")
+        for header in old | new
+        if old.get(header) != new.get(header) and (header == _USER or _BRANCH.fullmatch(header))
+    }
+    parts = []
+    for header, text in _split(onto):
+        parts.append(changed.get(header, text))
+        if header in changed:
+            changed[header] = b""  # The first section of that name now holds all its settings.
+    return b"".join([*parts, *changed.values()]) if changed else onto
+
+
+def _split(config: bytes) -> list[tuple[bytes, bytes]]:
+    """Returns the first line and the whole text of each section."""
+    texts = filter(None, re.split(rb"(?m)^(?=[ \t]*\[)", config))
+    return [(text.partition(b"\n")[0].strip(), text.removesuffix(b"\n") + b"\n") for text in texts]
+
+
+def _sections(config: bytes) -> dict[bytes, bytes]:
+    found: dict[bytes, list[bytes]] = {}
+    for header, text in _split(config):
+        found.setdefault(header, []).append(text)
+    return {header: b"".join(texts) for header, texts in found.items()}
+
+
 def _lines(config: bytes) -> list[bytes]:
     return [line for raw in config.split(b"\n") if (line := raw.strip(b" \t\r"))]
 

@@ -19,7 +19,8 @@ from collections.abc import Callable, Collection
 PR_SET_DUMPABLE, PR_SET_NAME, PR_SET_SECCOMP = 4, 15, 22
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
 
-# Landlock's system calls have the same numbers on every architecture.
+# These system calls have the same numbers on every architecture.
+_OPEN_TREE, _MOVE_MOUNT = 428, 429
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 # A rule on anything but a folder may hold only these rights: execute, write, read and truncate.
 _FILE_RIGHTS = 0b111 | 1 << 14
@@ -58,6 +59,17 @@ def enter_private_network() -> None:
     control = _socket.socket()
     fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
     control.close()
+
+
+def mount_link(link: bytes, onto: bytes) -> None:
+    """Mounts a symlink on a file, in a mount namespace of our own. Bubblewrap would follow it."""
+    _call("unshare", 0x00020000)
+    # The flags are OPEN_TREE_CLONE and AT_SYMLINK_NOFOLLOW, then MOVE_MOUNT_F_EMPTY_PATH.
+    tree = _call("syscall", _OPEN_TREE, -1, link, 1 | 0x100)
+    try:
+        _call("syscall", _MOVE_MOUNT, tree, b"", -1, onto, 4)
+    finally:
+        os.close(tree)
 
 
 def load_seccomp(program: bytes) -> None:

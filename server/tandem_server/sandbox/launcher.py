@@ -20,6 +20,7 @@ from tandem_server.sandbox.backends import Backend, Recipe, SandboxStatus
 from tandem_server.sandbox.bubblewrap import Bubblewrap
 from tandem_server.sandbox.caches import Fallback, find_caches
 from tandem_server.sandbox.channel import Channel
+from tandem_server.sandbox.git_audit import ConfigCopy
 from tandem_server.sandbox.hard_links import InstalledFiles
 from tandem_server.sandbox.kernel import landlock_abi
 from tandem_server.sandbox.landlock import Landlock
@@ -47,6 +48,7 @@ class Sandbox:
     layer: Layer | None = None
     fallback: Fallback | None = None
     installed: InstalledFiles | None = None
+    git_config: ConfigCopy | None = None
 
     async def cache_env(self, warn: Callable[[str], None]) -> dict[str, str]:
         """Brings the package caches up to date for a command, and returns its variables.
@@ -131,9 +133,10 @@ class Launcher:
         scratch, watch = await self._own_scratch(), Watch()
         layer: Layer | None = None
         copy: Layer | None = None
+        git_config: ConfigCopy | None = None
 
         def plan() -> tuple[Folders, Recipe, Layer | None, Fallback, InstalledFiles]:
-            nonlocal layer, copy
+            nonlocal layer, copy, git_config
             if cache_bytes and not authority.workspace_only:
                 layer = self.layers.acquire(authority, owner)
                 if backend.name == "bubblewrap":
@@ -148,6 +151,11 @@ class Launcher:
             if staged:
                 copy = self.layers.temporary()
                 view = _with_copy(view, copy, Path(authority.workspace), staged)
+            for path in view.put_back if backend.name == "bubblewrap" else ():
+                if path.is_file() and not (path.is_symlink() or within(path, view.hidden)):
+                    # Other commands share the temp folder, and must not choose what git runs.
+                    git_config = ConfigCopy(path, own := scratch.new_temp())
+                    view = replace(view, own=(*view.own, own), link=(git_config.link, path))
             in_place = (*view.overlays, *view.writable)
             rest = {cache: real for cache, real in caches.items() if not within(real, in_place)}
             watch.existing(rest.values() if layer else ())
@@ -183,7 +191,9 @@ class Launcher:
             raise
         channel.ended.add_done_callback(lambda _: watch.close())
         channel.ended.add_done_callback(release)
-        return Sandbox(channel, watch, folders, secrets, recipe, mounted, fallback, installed)
+        return Sandbox(
+            channel, watch, folders, secrets, recipe, mounted, fallback, installed, git_config
+        )
 
     async def _release(self, layer: Layer, cache_bytes: int) -> None:
         if await asyncio.to_thread(self.layers.release, layer):

@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -25,6 +25,7 @@ from tandem_server.sandbox.launcher import Launcher, Sandbox
 from tandem_server.sandbox.output_log import OutputLog, SavedOutputs
 from tandem_server.sandbox.ports import Ports
 from tandem_server.sandbox.process import Launch, Process
+from tandem_server.sandbox.protected import changes
 from tandem_server.sandbox.scratch import Folders, remove
 from tandem_server.sandbox.view import find_secrets, tools_in_tmp
 
@@ -32,10 +33,9 @@ UNREAD_PROCESSES = 64
 SANDBOXES = 32
 # A sandbox with no process ends this long after the thread's last command. Its temp folder stays.
 IDLE_S = 30
-# A command that may write git's data is checked this often, and stopped at this many changes to
-# protected files. Git LFS makes one or two.
-GIT_CHECK_S = 0.05
-MOST_CHANGES = 4
+# A command that may write git's data is stopped at this many changes to protected files. Git LFS
+# makes five.
+MOST_CHANGES = 12
 
 # A check runs when a command has ended, and says which protected files it put back. It blocks.
 Check = Callable[[], str | None]
@@ -286,22 +286,24 @@ class Processes:
 
         async def end(exit_code: "asyncio.Future[int]") -> int:
             # The person's prompt or editor may run git at any moment, so this does not wait for
-            # the command's end. Most git commands have ended before the first check.
+            # the command's end.
             guard, paths = self._launcher.guard, sandbox.recipe.unguarded
-            while not (await asyncio.wait([exit_code], timeout=GIT_CHECK_S))[0]:
-                if said := await asyncio.to_thread(guard.restore, paths):
-                    undone.append(said)
-                if len(undone) >= MOST_CHANGES:
-                    undone[1:] = ["It kept doing so, and Tandem stopped the command."]
-                    sandbox.channel.request(spawner.KILL, id)
-                    break
+            async with aclosing(changes(paths, until=exit_code)) as each_change:
+                async for _ in each_change:
+                    if said := await asyncio.to_thread(guard.restore, paths):
+                        undone.append(said)
+                    if len(undone) >= MOST_CHANGES:
+                        undone[1:] = ["It kept doing so, and Tandem stopped the command."]
+                        sandbox.channel.request(spawner.KILL, id)
+                        break
             code = await exit_code
             sandbox.channel.stop()
             await asyncio.wait([sandbox.channel.ended])
             return code
 
         def check() -> str | None:
-            return _joined(*undone, restore() if restore else None, audit.undo() if audit else None)
+            steps = (restore, audit and audit.undo, sandbox.git_config and sandbox.git_config.apply)
+            return _joined(*undone, *(step() for step in steps if step))
 
         settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {FOREGROUND_GC}".strip()
         try:

@@ -4,6 +4,7 @@ These are git's hooks and config, and Tandem's own code. Commands and file tools
 may not change them.
 """
 
+import asyncio
 import marshal
 import os
 import shutil
@@ -13,11 +14,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from inotify_simple import INotify, flags
 
 import tandem_protocol
 import tandem_server
@@ -29,6 +32,10 @@ from tandem_server.sandbox.program import runtime
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 5000
+_EVENTS = (
+    flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.MODIFY | flags.ATTRIB
+)
+_WITHOUT_INOTIFY_S = 0.05
 _OVERLAP = (
     "Even a command with require_escalated can make such a change only while no sandboxed command "
     "runs in this workspace, so stop those first."
@@ -200,6 +207,38 @@ class Guard:
     def _new_folder(self) -> str:
         self._keep_in.mkdir(mode=0o700, exist_ok=True)
         return tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self._keep_in)
+
+
+async def changes(
+    paths: Collection[Path], until: "asyncio.Future[int]"
+) -> AsyncGenerator[None, None]:
+    """Yields at once, and whenever one of the paths may have changed, until a command ends."""
+    try:
+        inotify = INotify(nonblocking=True)
+    except (OSError, AttributeError):  # The user has run out of instances, or this is macOS.
+        while not (await asyncio.wait([until], timeout=_WITHOUT_INOTIFY_S))[0]:
+            yield
+        return
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        inotify.read(timeout=0)
+        woken.set()
+
+    until.add_done_callback(lambda _: woken.set())
+    loop.add_reader(inotify.fileno(), wake)
+    try:
+        while not until.done():
+            woken.clear()
+            for path in paths:
+                for each in (path, next(filter(os.path.isdir, path.parents))):
+                    with suppress(OSError):
+                        inotify.add_watch(each, _EVENTS | flags.ONLYDIR | flags.DONT_FOLLOW)
+            yield
+            await woken.wait()
+    finally:
+        loop.remove_reader(inotify.fileno())
+        loop.run_in_executor(None, inotify.close)  # The kernel takes milliseconds over this.
 
 
 def _read(top: Path) -> dict[Path, Entry]:

@@ -35,6 +35,7 @@ from tandem_server.sandbox.kernel import (
     live_leaders,
     load_landlock,
     load_seccomp,
+    mount_link,
     prctl,
     read_variable,
     reap,
@@ -75,6 +76,7 @@ SIGNALS = [int(number) for number in signal.valid_signals()]
 def main(
     inherited: list[int],
     adopts: bool,
+    link: tuple[bytes, bytes] | None,
     private_network: bool,
     landlock: tuple[int, int, list[tuple[bytes, int]]] | None,
     seccomp: bytes | None,
@@ -97,6 +99,11 @@ def main(
             _keep(spawner, inherited[0])
             return
         prctl(PR_SET_CHILD_SUBREAPER, 1)
+    if link:
+        try:  # noqa: SIM105 (importing contextlib would slow every sandbox's start)
+            mount_link(*link)
+        except OSError:  # AppArmor may forbid it. The daemon guards the real file in any case.
+            pass
     if private_network:
         enter_private_network()
     if seccomp:

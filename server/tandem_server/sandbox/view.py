@@ -233,6 +233,8 @@ class View:
     protected: tuple[Path, ...]
     # These protected paths are left writable on purpose, and are checked after each command.
     put_back: tuple[Path, ...] = ()
+    # The first is a symlink, to be mounted on the second where the system allows that.
+    link: tuple[Path, Path] | None = None
     # Each of these package caches has an overlay, which is found after running `entrance`.
     overlays: Mapping[Path, Path] = field(default_factory=dict)
     entrance: tuple[str, ...] = ()

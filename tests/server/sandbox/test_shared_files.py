@@ -9,6 +9,7 @@ from support.extending import outputs, write
 from support.watching import DEADLINE_S, git, until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_sdk.testing.model import calls, shell
+from tandem_server.sandbox.git import read_small
 from tandem_server.sandbox.hard_links import ANNOUNCED_FILES
 
 BOTH = pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
@@ -48,21 +49,65 @@ async def test_writing_an_installed_file_leaves_the_cache_alone(kind, open_shell
     assert (now.st_mode, now.st_mtime_ns) == (was.st_mode, was.st_mtime_ns)
 
 
-@pytest.mark.parametrize("name", ["config", "commondir"])
-async def test_gits_config_is_put_back_while_a_git_command_runs(bubblewrap, make_repository, name):
-    path = make_repository(bubblewrap.workspace) / ".git" / name
+async def test_git_sets_upstreams_in_a_copy_of_its_config(bubblewrap, make_repository):
+    here = make_repository(bubblewrap.workspace)
+    git(here, "init", "--bare", "remote")
+    git(here, "remote", "add", "origin", "remote")
+    config = here / ".git/config"
+    config.chmod(0o600)
+    before = config.read_text()
+    line = """set -e; git switch -qc old; git push -qu origin old; git branch -m new
+        git config core.fsmonitor false; echo '[alias] a = planted' >> .git/config
+        rm .git/config || umount .git/config || grep CapPrm /proc/self/status
+        git rev-parse --abbrev-ref @{u}; read x"""
+
+    process = await bubblewrap.start(line, git=True, tracking=True)
+    await bubblewrap.until(process, "origin/old")
+    assert config.read_text() == before and "CapPrm:\t" + "0" * 16 in process.output()
+    git(here, "config", "branch.mine.remote", "origin")
+    process.write("\n")
+    await process.wait(DEADLINE_S)
+
+    mine, new = '[branch "mine"]\n\tremote = origin\n', '[branch "new"]\n\tremote = origin\n'
+    assert config.read_text() == f"{before}{mine}{new}\tmerge = refs/heads/old\n"
+    assert config.stat().st_mode & 0o777 == 0o600 and "dropped" in process.put_back
+    process = await bubblewrap.run("git branch --unset-upstream", git=True, tracking=True)
+    assert process.put_back is None and config.read_text() == before + mine
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "git config branch.a.remote ./planted",
+        "printf '[branch \"a\"]\\nmerge = x\\\\\\n' >> .git/config",
+        'copy=$(readlink .git/config); ln -sf ~/.gitconfig "$copy"',
+        'copy=$(readlink .git/config); rm "$copy"; mkdir "$copy"',
+    ],
+)
+async def test_nothing_else_leaves_the_copy(bubblewrap, make_repository, plant):
+    config = make_repository(bubblewrap.workspace) / ".git/config"
+    before = config.read_text()
+    process = await bubblewrap.run(plant, git=True, tracking=True)
+    assert config.read_text() == before and str(config) in process.put_back
+    assert not config.with_name("config.lock").exists()
+
+
+@pytest.mark.parametrize(("kind", "name"), [("landlock", "config"), ("bubblewrap", "commondir")])
+async def test_gits_config_is_put_back_while_a_git_command_runs(
+    kind, name, open_shell, make_repository
+):
+    sandboxed = await open_shell(kind)
+    path = make_repository(sandboxed.workspace) / ".git" / name
     plant = f"echo '[core] fsmonitor = planted' >> {path}"
 
-    process = await bubblewrap.start(f"{plant}; echo done; read x", git=True, tracking=True)
-    await bubblewrap.until(process, "done")
-    await eventually(lambda: not path.exists() or "planted" not in path.read_text())
+    process = await sandboxed.start(f"{plant}; echo done; read x", git=True, tracking=True)
+    await sandboxed.until(process, "done")
+    await eventually(lambda: "planted" not in read_small(path))
     process.write("\n")
     await process.wait(DEADLINE_S)
     assert process.exit_code == 0 and str(path) in process.put_back
 
-    process = await bubblewrap.run(
-        f"while :; do {plant}; sleep 0.01; done", git=True, tracking=True
-    )
+    process = await sandboxed.run(f"while :; do {plant}; sleep 0.01; done", git=True, tracking=True)
     assert "stopped the command" in process.put_back
     assert not path.exists() or "planted" not in path.read_text()
 
