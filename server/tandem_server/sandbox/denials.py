@@ -30,6 +30,7 @@ _DENIED = {
 }
 _ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`‘])(/[^\s'"`’:]+)(?!: line \d|[^\s'"`’:])""")  # noqa: RUF001
 _GIT_DATA = re.compile(r"\.git/|\.git['\"]|index\.lock")
+_INSTALLED = re.compile(r"site-packages/|node_modules/")
 _GIT_CONTROL = re.compile(r"config file|\.git/(config|hooks)")
 _GIT_FAILED = re.compile(r"^(fatal|error): |Connection refused", re.MULTILINE)
 _NO_LOGIN = re.compile(
@@ -62,6 +63,9 @@ def denial_hint(
         hint = _hint("a change to git's config or hooks", ["require_escalated"], authority)
         alone = ' To set an upstream or rename a branch, "git" is enough on a line of only git.'
         return hint + alone if authority.git and not authority.tracking else hint
+    if any(_BUSY.search(line) and _INSTALLED.search(line) for line in output.splitlines()):
+        what = "the removal of a large installed file, which is shared with the package cache"
+        return _hint(what, ["require_escalated"], authority)
     missing = set()
     if any(_GIT_DATA.search(line) for line in refused):
         missing.add("git")

@@ -20,6 +20,7 @@ from tandem_server.sandbox.backends import Backend, Recipe, SandboxStatus
 from tandem_server.sandbox.bubblewrap import Bubblewrap
 from tandem_server.sandbox.caches import Fallback, find_caches
 from tandem_server.sandbox.channel import Channel
+from tandem_server.sandbox.git import resolve
 from tandem_server.sandbox.git_audit import ConfigCopy
 from tandem_server.sandbox.hard_links import InstalledFiles
 from tandem_server.sandbox.kernel import landlock_abi
@@ -50,20 +51,25 @@ class Sandbox:
     installed: InstalledFiles | None = None
     git_config: ConfigCopy | None = None
 
-    async def cache_env(self, warn: Callable[[str], None]) -> dict[str, str]:
-        """Brings the package caches up to date for a command, and returns its variables.
+    async def unshare(self, warn: Callable[[str], None]) -> bool:
+        """Parts installed files from the caches, and returns False if that takes a new sandbox.
 
         `warn` hears of it if that will take a while.
         """
+        if self.installed and (self.installed.outdated or not self.installed.covered):
+            soon = asyncio.get_running_loop().call_soon_threadsafe
+            await asyncio.to_thread(self.installed.unshare, lambda message: soon(warn, message))
+            return self.installed.covered
+        return True
+
+    async def cache_env(self) -> dict[str, str]:
+        """Brings the package caches up to date for a command, and returns its variables."""
 
         def update() -> dict[str, str]:
             if self.layer:
                 self.layer.refresh()
             return self.fallback.variables() if self.fallback else {}
 
-        if self.installed and self.installed.outdated:
-            soon = asyncio.get_running_loop().call_soon_threadsafe
-            await asyncio.to_thread(self.installed.unshare, lambda message: soon(warn, message))
         blocks = self.layer or (self.fallback and self.fallback.blocks)
         return await asyncio.to_thread(update) if blocks else update()
 
@@ -151,7 +157,13 @@ class Launcher:
             if staged:
                 copy = self.layers.temporary()
                 view = _with_copy(view, copy, Path(authority.workspace), staged)
-            for path in view.put_back if backend.name == "bubblewrap" else ():
+            mounts = backend.name == "bubblewrap"
+            installed = InstalledFiles(authority.writable, boundaries.hides, mounts)
+            shared = (
+                path for path in watch.existing(installed.read_only) if resolve(path, "") == path
+            )
+            view = replace(view, read_only=(*view.read_only, *shared))
+            for path in view.put_back if mounts else ():
                 if path.is_file() and not (path.is_symlink() or within(path, view.hidden)):
                     # Other commands share the temp folder, and must not choose what git runs.
                     git_config = ConfigCopy(path, own := scratch.new_temp())
@@ -169,7 +181,6 @@ class Launcher:
                 watch.exists(folder)
             watch.note_entries(recipe.listed)
             fallback = Fallback(rest, folders.cache, authority, boundaries.hides)
-            installed = InstalledFiles(authority.writable, boundaries.hides)
             return folders, recipe, layer if view.overlays else None, fallback, installed
 
         def release(_: object) -> None:

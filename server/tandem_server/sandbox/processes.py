@@ -113,12 +113,13 @@ class Processes:
             if "\0" in str(launch.cwd):
                 raise TandemError("The working folder's name holds a NUL character.")
             async with self._choosing:
-                sandbox = await self._sandbox_for(launch)
+                while not await (sandbox := await self._sandbox_for(launch)).unshare(warn):
+                    sandbox.channel.retire()
                 self._owners[sandbox.channel] = launch.owner
                 await self.ports.attach(sandbox.channel, sandbox.recipe, launch)
             if sandbox.folders:
                 env = sandbox_env(env, sandbox.folders, launch.authority.workspace_only)
-                env |= await sandbox.cache_env(warn)
+                env |= await sandbox.cache_env()
             env |= sandbox.recipe.env
             env["PWD"] = str(launch.cwd)
             spawned = launch

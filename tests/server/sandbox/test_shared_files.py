@@ -9,6 +9,7 @@ from support.extending import outputs, write
 from support.watching import DEADLINE_S, git, until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_sdk.testing.model import calls, shell
+from tandem_server.sandbox.denials import denial_hint
 from tandem_server.sandbox.git import read_small
 from tandem_server.sandbox.hard_links import ANNOUNCED_FILES
 
@@ -47,6 +48,35 @@ async def test_writing_an_installed_file_leaves_the_cache_alone(kind, open_shell
     assert cached.read_text() == untouched.read_text() == "real\n"
     was, now = cached.stat(), untouched.stat()
     assert (now.st_mode, now.st_mtime_ns) == (was.st_mode, was.st_mtime_ns)
+
+
+@BOTH
+@pytest.mark.parametrize("too_large", [False, True])
+async def test_a_large_installed_file_is_copied_or_read_only(
+    kind, too_large, open_shell, user_home, monkeypatch
+):
+    monkeypatch.setattr("tandem_server.sandbox.hard_links.LARGE_FILE_BYTES", 2)
+    if too_large:
+        monkeypatch.setattr("tandem_server.sandbox.hard_links.MAX_COPIED_BYTES", 4)
+    sandboxed = await open_shell(kind)
+    write(sandboxed.workspace / "env/pyvenv.cfg", "")
+    await sandboxed.ok("true")
+    cached = write(user_home / ".cache/uv/archive-v0/a/a.so", "real\n")
+    path = link(cached, sandboxed.workspace / "env/lib/python3.12/site-packages/a/a.so")
+
+    await sandboxed.run(f"echo patched >> {path}; ln {path} b; echo patched >> b")
+    await sandboxed.run(f"cd {path.parent}/.. && mv a {sandboxed.workspace}/moved")
+    await sandboxed.run("echo patched >> moved/a.so")
+    assert cached.read_text() == "real\n"
+
+    removal = await sandboxed.run("rm -rf env")
+    if path.exists():  # It was neither copied nor cloned.
+        assert (kind, too_large) == ("bubblewrap", True) and path.samefile(cached)
+        hint = denial_hint(removal.output(), sandboxed.authority(), await sandboxed.status())
+        assert "package cache" in hint and "require_escalated" in hint
+        await sandboxed.fails(f"echo patched >> {path}", network=True)
+        await sandboxed.ok("rm -rf env", sandbox="danger-full-access")
+    await sandboxed.ok(f"mkdir -p {path.parent}; echo new > {path}")
 
 
 async def test_git_sets_upstreams_in_a_copy_of_its_config(bubblewrap, make_repository):
