@@ -30,7 +30,7 @@ _DENIED = {
 }
 _ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`‘])(/[^\s'"`’:]+)(?!: line \d|[^\s'"`’:])""")  # noqa: RUF001
 _GIT_DATA = re.compile(r"\.git/|\.git['\"]|index\.lock")
-_INSTALLED = re.compile(r"site-packages/|node_modules/")
+_INSTALLED = re.compile(r"site-packages/|node_modules/|install packages")  # Pip names no path.
 _GIT_CONTROL = re.compile(r"config file|\.git/(config|hooks)")
 _GIT_FAILED = re.compile(r"^(fatal|error): |Connection refused", re.MULTILINE)
 _NO_LOGIN = re.compile(

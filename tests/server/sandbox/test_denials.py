@@ -7,6 +7,7 @@ from tandem_server.sandbox.backends import SandboxStatus
 from tandem_server.sandbox.denials import denial_hint
 
 OFFLINE = "curl: (6) Could not resolve host: example.invalid"
+PIP_BUSY = "Could not install packages due to an OSError: [Errno 16] Device or resource busy: 'a'"
 READ_ONLY = "OSError: [Errno 30] Read-only file system: '/home/u/.tool'"
 
 
@@ -40,6 +41,7 @@ def test_an_ordinary_failure_gets_no_hint(output, backend):
         ("[Errno -3] Temporary failure in name resolution", "landlock", "network"),
         ("npm error code EAI_AGAIN", "bubblewrap", "network"),
         (READ_ONLY, "bubblewrap", "require_escalated"),
+        (PIP_BUSY, "bubblewrap", "require_escalated"),
         ("touch: cannot touch '/opt/x': Permission denied", "landlock", "require_escalated"),
         ("touch: /opt/x: Operation not permitted", "seatbelt", "require_escalated"),
         ("Unable to create '/w/.git/index.lock': Operation not permitted", "seatbelt", "git"),

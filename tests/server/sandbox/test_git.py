@@ -115,6 +115,10 @@ def test_a_new_or_redirected_repository_is_noticed(workspace, make_repository):
     make_repository(workspace)
     assert workspace / ".git" / "config" in changed(before, fingerprint(workspace))
 
+    (inner := workspace / "inner").mkdir()
+    before = fingerprint(inner)
+    assert changed(before, fingerprint(make_repository(inner))) == [inner / ".git" / "config"]
+
     before = fingerprint(workspace)
     (workspace / ".git" / "commondir").write_text("../elsewhere")
     assert workspace / ".git" / "commondir" in changed(before, fingerprint(workspace))
