@@ -74,6 +74,8 @@ def list_proposals(as_json: bool) -> None:
             say(f"  {shorten(one_line(line), LINE_CHARS)}")
         if evidence := review.evidence:
             say(f"  {one_line(evidence.summary)}", fg=EVIDENCE_COLOURS[evidence.status])
+        if warning := review_facts(review).get("Warning"):
+            say(f"  {one_line(warning)}", fg="yellow")
         if review.conflicts:
             say(f"  Conflict: {one_line(review.conflicts[0])}", fg="red")
     note("To read one: tandem proposals show ID" if found else "No proposal waits for review.")

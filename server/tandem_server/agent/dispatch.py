@@ -272,14 +272,17 @@ async def _ask(turn: Turn, action: Action, ask: Ask, gates: r.Gates) -> Refusal 
         note = f" {'They said: ' if answer.by else ''}{answer.note}" if answer.note else ""
         stop = TurnCancelled() if answer.decision == "cancel" else None
         return Refusal(f"{who}, and nothing ran.{note}", stop)
-    if answer.save_rule and rule and isinstance(need, RunCommand):
+    if answer.save_rule and answer.by and rule and isinstance(need, RunCommand):
         try:
-            saved = await asyncio.to_thread(save_rule, turn.services.home, rule, need.escalation)
+            saved = await asyncio.to_thread(
+                save_rule, turn.services.home, rule, need.escalation, answer.by.name
+            )
         except TandemError as error:
             turn.warn(f"The rule was not saved. {error}")
         else:
             turn.rules.append(saved)
-            turn.warn(f"Saved a rule for every thread: {saved}. /permissions revokes it.")
+            lasts = f" It ends with token {answer.by.name!r}." if saved.token else ""
+            turn.warn(f"Saved a rule for every thread: {saved}.{lasts} /permissions revokes it.")
             gates.approval += f", and saved as {saved}"
     return None
 

@@ -17,7 +17,7 @@ from tandem_protocol.home import Home
 from tandem_sdk import SdkError, local
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import Installation
-from tandem_server.rpc.owner_token import owner_secret
+from tandem_server.policy.owner_token import owner_secret
 
 # A daemon that is stopping holds the lock but no longer listens. The next waits this long for it.
 PREDECESSOR_WAIT_S = 20

@@ -17,14 +17,14 @@ from tandem_sdk.display import one_line
 from tandem_server.core.errors import ConfigError, TandemError
 
 if TYPE_CHECKING:
-    from tandem_server.rpc.tokens import Tokens
+    from tandem_server.policy.tokens import Tokens
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 @contextmanager
 def _tokens() -> Iterator["Tokens"]:
-    from tandem_server.rpc.tokens import Tokens
+    from tandem_server.policy.tokens import Tokens
 
     home = Home.from_env(os.environ)
     local.make_home(home)

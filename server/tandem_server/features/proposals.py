@@ -3,19 +3,20 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tandem_protocol.items import FileChange, Sender, ToolItem
 from tandem_protocol.kinds import TurnKind
 from tandem_protocol.methods import bridges as m
-from tandem_protocol.turns import Proposal
 from tandem_server.agent.dispatch import MAX_PENDING_PROPOSALS, dispatch
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
-from tandem_server.agent.tool import Action, Arguments, Tool
+from tandem_server.agent.tool import Action, Arguments, Tool, ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Answer, Question
-from tandem_server.core.conversation import ToolCall, new_id
+from tandem_server.core.conversation import new_id
 from tandem_server.core.errors import NotFound, TandemError
 from tandem_server.ledger import records as r
+from tandem_server.ledger.turn_end import APPLY_PROPOSAL, propose_staged
 from tandem_server.policy.access import owns
 from tandem_server.policy.trust import configures_agents
 from tandem_server.rpc.daemon import Caller
@@ -27,6 +28,7 @@ from tandem_server.tools.files import edit_action, shown_change
 from tandem_server.tools.proposal import ProposalConflict, plan_proposal
 from tandem_server.workspace.checkpoints.tracker import keep_contents
 from tandem_server.workspace.edits import EditPlan, plan_writes
+from tandem_server.workspace.files import Snapshot
 
 MAX_NAMED_CHARS = 500
 GUIDE = (
@@ -43,15 +45,17 @@ SENDING = " A hub_send is kept for a person's review too."
 class ApplyProposal(Parameters):
     """The call that writes an accepted change. No model is offered it."""
 
-    name = "apply_proposal"
+    name = APPLY_PROPOSAL
     description = "Apply the change that a person has accepted."
 
 
 class TaskEdits(TurnPart):
-    """Tells a task that its edits are kept, and stores them as one proposal when it ends."""
+    """Tells a task that its edits are kept, records each, and proposes them when it ends."""
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
+        # The staged files as the ledger has them.
+        self._recorded: dict[Path, Snapshot | None] = {}
 
     def context(self) -> Mapping[str, str]:
         return {"proposals": GUIDE + (SENDING if self._turn.ledger.state.binding else "")}
@@ -63,26 +67,45 @@ class TaskEdits(TurnPart):
             return Objection("proposals", "too many wait for review", refusal)
         return None
 
+    async def amend_output(self, call: CheckedCall, output: ToolOutput) -> ToolOutput:
+        if isinstance(call.item, FileChange):
+            await self._record(call.item_id)
+        return output
+
     async def aclose(self) -> None:
         turn = self._turn
-        if not (writes := turn.workspace.staged.writes()):
-            return
+        items = reversed(turn.state.view.items)
+        last = next(
+            (i for i in items if isinstance(i, FileChange) and i.status == "completed"), None
+        )
+        # An interrupt or a full disk may have kept an edit off the record.
+        if last and (lost := await self._record(last.id)):
+            return turn.warn(f"The task's edits could not be stored for review: {lost}.")
+        propose_staged(turn.ledger, turn.state)
+
+    async def _record(self, item_id: str) -> str | None:
+        """Stores what has been staged since the last call. Returns the reason if it cannot."""
+        turn, recorded = self._turn, self._recorded
+        files = turn.workspace.staged.files
+        fresh = {p for p, file in files.items() if p not in recorded or recorded[p] is not file}
+        restored = sorted(map(str, recorded.keys() - files.keys()))
+        if not (fresh or restored):
+            return None
+        writes = [each for each in turn.workspace.staged.writes() if each.path in fresh]
         plan = await asyncio.to_thread(plan_writes, turn.workspace, writes)
         store = turn.services.checkpoints.store
         kept = await asyncio.to_thread(keep_contents, store, turn.thread_id, plan)
-        if lost := kept[0].lost:
-            return turn.warn(f"The task's edits could not be stored for review: {lost}.")
-        items = reversed(turn.state.view.items)
-        last = next(i for i in items if isinstance(i, FileChange) and i.status == "completed")
-        proposal = Proposal(
-            id=last.id,
-            turn_id=turn.id,
-            sender=turn.state.view.sender,
-            changes=[shown_change(each) for each in plan.changes],
+        if kept and kept[0].lost:
+            return kept[0].lost
+        edits = kept[-len(writes) :]  # New folders come first.
+        changes = [shown_change(each) for each in plan.changes]
+        turn.ledger.note(
+            r.EditsStaged(
+                turn=turn.id, item_id=item_id, edits=edits, changes=changes, restored=restored
+            )
         )
-        call = ToolCall(id=last.id, name=ApplyProposal.name, arguments="{}")
-        files = kept[-len(writes) :]  # New folders come first.
-        turn.ledger.note(r.Proposed(turn=turn.id, proposal=proposal, call=call, edits=files))
+        self._recorded = dict(files)
+        return None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tandem_protocol.items import (
 )
 from tandem_protocol.text import UNSEEN, shorten
 from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.turn_end import staged_proposal
 
 LINE_CHARS = 200
 # The last line is looked for among this many items, so that a long turn costs no more.
@@ -55,10 +56,13 @@ def last_turn(state: ThreadState) -> TurnState | None:
     return next((t for t in started if t.view.started_at or t.view.status == "failed"), None)
 
 
-def stored_needs(state: ThreadState) -> list[BoardNeed]:
+def stored_needs(state: ThreadState, working: bool) -> list[BoardNeed]:
     """Returns what waits for a person even while the thread is not loaded."""
     needs = []
-    for proposal in state.pending_proposals:
+    # If the daemon has died in a task, loading the thread makes a proposal of its edits.
+    turn = None if working else last_turn(state)
+    unfinished = turn and staged_proposal(turn)
+    for proposal in (*state.pending_proposals, *([unfinished.proposal] if unfinished else ())):
         sender = proposal.sender and (proposal.sender.peer or proposal.sender).name
         names = ", ".join(each.path.rpartition("/")[2] for each in proposal.changes or ())
         text = f"{sender or 'A task'} proposes: {f'Change {names}' if names else proposal.text}"
@@ -66,7 +70,7 @@ def stored_needs(state: ThreadState) -> list[BoardNeed]:
     return needs
 
 
-def row_of(state: ThreadState, totals: Totals, scripted: bool) -> BoardRow:
+def row_of(state: ThreadState, totals: Totals, scripted: bool, working: bool = False) -> BoardRow:
     """Returns the row as it is if the thread is unread and not loaded."""
     totals.catch_up(state)
     checkout, turn = state.checkout, last_turn(state)
@@ -74,7 +78,7 @@ def row_of(state: ThreadState, totals: Totals, scripted: bool) -> BoardRow:
         thread_id=state.id,
         title=short_line(state.name or state.preview),
         state="done",
-        needs=stored_needs(state),
+        needs=stored_needs(state, working),
         cwd=state.cwd,
         project=(checkout and (checkout.main or checkout.root)) or state.cwd,
         in_worktree=bool(checkout and checkout.main),

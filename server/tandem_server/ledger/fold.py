@@ -210,7 +210,7 @@ def _end(state: ThreadState, turn: TurnState, record: r.TurnEnded) -> None:
     view.status, view.error, view.completed_at = record.status, record.error, record.at // 1000
     view.evidence = evidence_of(turn)
     if turn.is_task:  # No later request holds its steps, and a node may run very many.
-        turn.entries, turn.archive, turn.context = [], [], {}
+        turn.entries, turn.archive, turn.context, turn.staged = [], [], {}, {}
     if turn.started_ms:
         view.duration_ms = record.at - turn.started_ms
     if turn.request and turn.request.proposal:
@@ -259,7 +259,15 @@ def _apply_call(state: ThreadState, turn: TurnState, record: r.CallRecord) -> No
         case r.PlanUpdated():
             turn.view.plan = record.plan
             state.emit(ev.PlanUpdated, turn, plan=record.plan, explanation=record.explanation)
+        case r.EditsStaged():
+            turn.staged_by = record.item_id
+            for edit, change in zip(record.edits, record.changes, strict=False):
+                turn.staged[edit.path] = edit, change
+            for path in record.restored:
+                turn.staged.pop(path, None)
         case r.Proposed():
+            if record.edits:
+                turn.staged = {}
             state.proposals[record.proposal.id] = record
             turn.view.proposals.append(record.proposal)
             turn.proposed_edits += record.edits or ()

@@ -49,9 +49,10 @@ def mask_record(state: ThreadState, record: r.Record) -> bool:
     # A steer may come from another agent, who can read less than the turn can.
     reader = turn.authority if turn and not isinstance(record, r.Steered) else None
     # Whoever approves a call must see all that the model wrote in it.
-    asks = isinstance(record, r.ApprovalRequested | r.Proposed)
+    asks = isinstance(record, r.ApprovalRequested | r.Proposed | r.EditsStaged)
     written = written_by_model(turn) if turn and asks else ""
-    if turn and isinstance(record, r.Proposed) and record.edits:  # It sums up the whole turn.
+    if turn and isinstance(record, r.Proposed | r.EditsStaged) and record.edits:
+        # Its diffs sum up the whole turn.
         parts = (part for each in turn.archive if isinstance(each, Exchange) for part in each.parts)
         written += "".join(f"\n{_written_in(p)}" for p in parts if isinstance(p, ToolCall))
     changes = _changes(record, lambda text: secrets.mask_output(text, reader, written))

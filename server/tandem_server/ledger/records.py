@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from tandem_protocol.approvals import Decision
 from tandem_protocol.bridges import Binding, Rights
 from tandem_protocol.goals import Goal
-from tandem_protocol.items import Item, Outcome, Sender, Subagent, UserMessage
+from tandem_protocol.items import Change, Item, Outcome, Sender, Subagent, UserMessage
 from tandem_protocol.kinds import TurnKind
 from tandem_protocol.methods.turns import RevertTarget, ReviewTarget
 from tandem_protocol.turns import Budget, ChangedFile, PlanStep, Proposal, TurnError
@@ -415,6 +415,18 @@ class PlanUpdated(InTurn):
     explanation: str | None = None
 
 
+class EditsStaged(InTurn):
+    """A task edited these files in its private copy. Each is compared with the workspace's."""
+
+    type: Literal["edits_staged"] = "edits_staged"
+    item_id: str
+    # These two lists have the same files, in the same order.
+    edits: list[EditedFile]
+    changes: list[Change]
+    # These files are as they were before the task again.
+    restored: list[str]
+
+
 class Proposed(InTurn):
     """A task left a proposal. `proposal.id` is the item of its call, or of its last edit."""
 
@@ -626,6 +638,7 @@ CallRecord = (
     | ApprovalResolved
     | ProcessEnded
     | PlanUpdated
+    | EditsStaged
     | Proposed
     | ProposalRejected
     | Spawned

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from tandem_protocol import events as ev
 from tandem_protocol.bridges import Binding
 from tandem_protocol.goals import Goal
-from tandem_protocol.items import Item
+from tandem_protocol.items import Change, Item
 from tandem_protocol.kinds import KINDS, KindTraits, TurnKind
 from tandem_protocol.threads import Grant, TokenUsage
 from tandem_protocol.turns import Proposal, Tokens, Turn, TurnStatus, Undone
@@ -128,6 +128,9 @@ class TurnState:
     edits: list[EditedFile] = field(default_factory=list)
     # A task's edits are only proposed.
     proposed_edits: list[EditedFile] = field(default_factory=list)
+    # Until they are, this has each file's edit by its path. `staged_by` is the last edit's item.
+    staged: dict[str, tuple[EditedFile, Change]] = field(default_factory=dict)
+    staged_by: str = ""
     # These files are being written, or were when the daemon was killed.
     pending_edits: list[EditedFile] = field(default_factory=list)
 
@@ -177,7 +180,7 @@ class TurnState:
     @property
     def has_files(self) -> bool:
         """Returns True if the turn needs anything in the checkpoint store."""
-        edits = self.edits or self.pending_edits or self.proposed_edits
+        edits = self.edits or self.pending_edits or self.proposed_edits or self.staged
         return bool(self.spans or edits or self.seen_files)
 
     @property

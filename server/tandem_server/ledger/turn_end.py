@@ -1,11 +1,14 @@
 """Records the end of a turn, and closes what it left open, whether it ended or crashed."""
 
-from tandem_protocol.turns import TurnError
-from tandem_server.core.conversation import ToolResult
+from pathlib import Path
+
+from tandem_protocol.turns import Proposal, TurnError
+from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.state import TurnState
 
+APPLY_PROPOSAL = "apply_proposal"
 NOT_RUN = "The turn ended before this call ran."
 CUT_SHORT = (
     "The turn ended while this call was under way. It may have done some or all of its work, and "
@@ -36,11 +39,30 @@ def close_turn(
                 result=ToolResult(text=CUT_SHORT if begun else NOT_RUN, is_error=True),
             )
         )
+    if crashed:
+        propose_staged(ledger, turn)
     if status == "interrupted" and turn.remembered and turn.traits.converses:
         ledger.note(r.Injected(turn=turn.id, kind="note", text=CRASHED if crashed else INTERRUPTED))
     if crashed and turn.remembered:
         ledger.note(r.Warned(turn=turn.id, message=f"{CRASHED} Nothing was run again."))
     ledger.note(r.TurnEnded(turn=turn.id, status=status, error=error))
+
+
+def propose_staged(ledger: Ledger, turn: TurnState) -> None:
+    if proposed := staged_proposal(turn):
+        ledger.note(proposed)
+
+
+def staged_proposal(turn: TurnState) -> r.Proposed | None:
+    """Returns the one proposal that a task's recorded edits add up to, if it has any."""
+    if not (files := [turn.staged[path] for path in sorted(turn.staged, key=Path)]):
+        return None
+    changes, edits = [change for _, change in files], [edit for edit, _ in files]
+    proposal = Proposal(
+        id=turn.staged_by, turn_id=turn.id, sender=turn.view.sender, changes=changes
+    )
+    call = ToolCall(id=proposal.id, name=APPLY_PROPOSAL, arguments="{}")
+    return r.Proposed(turn=turn.id, proposal=proposal, call=call, edits=edits)
 
 
 def withdraw_approval(ledger: Ledger, turn: TurnState) -> None:

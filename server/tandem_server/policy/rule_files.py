@@ -3,7 +3,8 @@
 import re
 import shlex
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any, Literal, get_args
 
 from tandem_protocol.home import Home
 from tandem_protocol.items import Escalation, escalation_of
-from tandem_server.core.errors import ConfigError, NotFound
+from tandem_server.core.authority import OWNER_NAME
+from tandem_server.core.errors import ConfigError, Forbidden, NotFound, StorageError
 from tandem_server.core.files import (
     decode_settings,
     lock_folder,
@@ -20,9 +22,11 @@ from tandem_server.core.files import (
     require_small,
     with_lf,
 )
+from tandem_server.policy.tokens import Tokens
 
 FILE_NAME = "rules.toml"
 Decision = Literal["allow", "ask", "forbid"]
+_TOKEN_KEYS = ("token", "token_created")
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"|\\.")
 _SYNTAX = re.compile(r"[*$`|&;<>()‘’“”–—]|,(?: |$)")  # noqa: RUF001 (what word processors type)
 
@@ -41,6 +45,8 @@ class Rule:
     pattern: str = ""
     # False if the rule's text must stay out of prompts, since its project is not trusted.
     quotable: bool = True
+    # The name and the creation time of the token that saved it. The rule ends with that token.
+    token: tuple[str, int] | None = None
 
     def __str__(self) -> str:
         if not self.quotable:
@@ -80,7 +86,7 @@ def _rule(decision: Decision, entry: object, source: str, may_escalate: bool) ->
     fields = {key.lower(): value for key, value in table.items()}
     if len(fields) < len(table):
         raise ValueError("a key is given twice. Remove one.")
-    if unknown := sorted(fields.keys() - {"prefix", "reason", "escalation"}):
+    if unknown := sorted(fields.keys() - {"prefix", "reason", "escalation", *_TOKEN_KEYS}):
         raise ValueError(f"unknown key {unknown[0]!r}. The keys are prefix, reason and escalation.")
     if not isinstance(reason := fields.get("reason", ""), str):
         raise ValueError("reason must be text. Put it in quotes.")
@@ -99,7 +105,17 @@ def _rule(decision: Decision, entry: object, source: str, may_escalate: bool) ->
             raise ValueError(
                 f"a project's rule cannot have an escalation. Move it to the home's {FILE_NAME}."
             )
-    return Rule(decision, _prefix(fields.get("prefix")), source, reason.strip(), escalation)
+    match [fields.get(key) for key in _TOKEN_KEYS]:
+        case [None, None]:
+            token = None
+        case [str(name), int(created)] if decision == "allow" and may_escalate:
+            token = name, created
+        case _:
+            raise ValueError(
+                "Tandem sets token and token_created when it saves a rule. Remove both."
+            )
+    prefix = _prefix(fields.get("prefix"))
+    return Rule(decision, prefix, source, reason.strip(), escalation, token=token)
 
 
 def _prefix(value: object) -> tuple[str, ...]:
@@ -123,32 +139,50 @@ def _prefix(value: object) -> tuple[str, ...]:
 
 
 def home_rules(home: Home) -> tuple[Rule, ...]:
-    """Reads the rules of the Tandem home. This blocks."""
+    """Reads the rules of the Tandem home that are in force. This blocks."""
     path = home.root / FILE_NAME
-    return parse_rules(read_settings(path), str(path), may_escalate=True)
+    rules = parse_rules(read_settings(path), str(path), may_escalate=True)
+    return tuple(rule for rule in rules if not has_lapsed(home, rule))
 
 
-def save_rule(home: Home, prefix: Sequence[str], escalation: Escalation | None = None) -> Rule:
+def has_lapsed(home: Home, rule: Rule) -> bool:
+    """Returns True if a token saved the rule, and is not known to work any more. This blocks."""
+    if rule.token is None:
+        return False
+    name, created = rule.token
+    with suppress(StorageError):
+        return Tokens(home).valid_since(name) != created
+    return True
+
+
+def save_rule(
+    home: Home, prefix: Sequence[str], escalation: Escalation | None = None, by: str = OWNER_NAME
+) -> Rule:
     """Adds an allow rule, and leaves the rest of the file as the person wrote it. This blocks."""
     import tomlkit
 
     path = home.root / FILE_NAME
     with lock_folder(home.root):
+        if (created := Tokens(home).valid_since(by)) is None:
+            raise Forbidden(f"Token {by!r} was revoked, or has expired.")
+        token = None if by == OWNER_NAME else (by, created)
         before = read_settings(path)
         known = parse_rules(before, str(path), may_escalate=True)
-        rule = Rule("allow", tuple(prefix), str(path), escalation=escalation)
+        rule = Rule("allow", tuple(prefix), str(path), escalation=escalation, token=token)
         if rule in known:
             return rule
         document: Any = tomlkit.parse(with_lf(decode_settings(before, str(path))))
         key = next((key for key in document if key.lower() == "allow"), "allow")
-        fields = {"prefix": shlex.join(prefix)} | ({"escalation": escalation} if escalation else {})
+        fields: dict[str, object] = {"prefix": shlex.join(prefix)}
+        fields |= {"escalation": escalation} if escalation else {}
+        fields |= zip(_TOKEN_KEYS, token or (), strict=False)
         entries = document.setdefault(key, tomlkit.array().multiline(True))
         if isinstance(entries, tomlkit.items.AoT):
             entries.append(fields)
         elif isinstance(entries, list):
             table = tomlkit.inline_table()
             table.update(fields)
-            entries.append(table if escalation else fields["prefix"])
+            entries.append(table if len(fields) > 1 else fields["prefix"])
         else:
             raise ConfigError(f"Cannot add to {path}: {key} is not a list. Write `{key} = [...]`.")
         _store(path, before, tomlkit.dumps(document), {*known, rule})
@@ -157,14 +191,27 @@ def save_rule(home: Home, prefix: Sequence[str], escalation: Escalation | None =
 
 def remove_rule(home: Home, prefix: Sequence[str], escalation: Escalation | None) -> set[Rule]:
     """Removes every copy of an allow rule, and returns what it removed. This blocks."""
+    wanted = tuple(prefix), escalation
+    if not (removed := _remove(home, lambda rule: (rule.prefix, rule.escalation) == wanted)):
+        raise NotFound(f"{home.root / FILE_NAME} has no such rule. It may be revoked already.")
+    return removed
+
+
+def remove_lapsed_rules(home: Home) -> None:
+    """Tidies away the rules whose tokens are gone. They allow nothing if this fails. It blocks."""
+    with suppress(ConfigError, StorageError):
+        Tokens(home).all()  # While that file is damaged, nobody knows which tokens are gone.
+        _remove(home, lambda rule: has_lapsed(home, rule))
+
+
+def _remove(home: Home, is_unwanted: Callable[[Rule], bool]) -> set[Rule]:
     import tomlkit
 
-    path = home.root / FILE_NAME
-    wanted, removed = (tuple(prefix), escalation), set[Rule]()
+    path, removed = home.root / FILE_NAME, set[Rule]()
 
     def goes(entry: Any) -> bool:
         rule = _rule("allow", entry.unwrap(), str(path), may_escalate=True)
-        if found := (rule.prefix, rule.escalation) == wanted:
+        if found := is_unwanted(rule):
             removed.add(rule)
         return found
 
@@ -178,9 +225,8 @@ def remove_rule(home: Home, prefix: Sequence[str], escalation: Escalation | None
                     del entries[index]
             elif goes(entries):
                 del document[key]
-        if not removed:
-            raise NotFound(f"{path} has no such rule. It may be revoked already.")
-        _store(path, before, tomlkit.dumps(document), {*known} - removed)
+        if removed:
+            _store(path, before, tomlkit.dumps(document), {*known} - removed)
     return removed
 
 

@@ -19,11 +19,11 @@ from tandem_protocol.base import ROLE_HEADER
 from tandem_protocol.vocabulary import ROLES
 from tandem_server.core.authority import OWNER_NAME, Principal
 from tandem_server.core.errors import StorageError, TandemError
+from tandem_server.policy.tokens import Tokens, lowered
 from tandem_server.rpc import framing
 from tandem_server.rpc.connection import LimitedSocket
 from tandem_server.rpc.daemon import CLOSE_WAIT_S, Caller, Daemon
 from tandem_server.rpc.router import Router
-from tandem_server.rpc.tokens import Tokens, lowered
 from tandem_server.workspace.writes import intents_folder, recover_writes
 
 # With this many unanswered, a client's further frames wait in its socket.

@@ -22,6 +22,7 @@ from tandem_server.ledger.copies import Edit, copy_ledger
 from tandem_server.ledger.index import Index
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_end import recover
+from tandem_server.policy.rule_files import Rule
 from tandem_server.threads.feature import Feature
 from tandem_server.threads.feed import Subscriber
 from tandem_server.threads.live import LiveThread
@@ -114,6 +115,12 @@ class Registry:
     def tokens_changed(self) -> None:
         for thread in self.live.values():
             self._check_tokens(thread)
+
+    def drop_rules(self, is_revoked: Callable[[Rule], bool]) -> None:
+        """Takes rules away from the turns that are running."""
+        for thread in self.live.values():
+            if (running := thread.queue.running) and (turn := running.turn):
+                turn.rules[:] = [rule for rule in turn.rules if not is_revoked(rule)]
 
     def detach(self, thread: LiveThread, client: Subscriber) -> bool:
         """Removes a client from a thread. Returns True if it was subscribed."""

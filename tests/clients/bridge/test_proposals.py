@@ -148,3 +148,23 @@ async def test_the_lease_gives_one_person_the_approvals_until_it_is_taken_or_the
         if "holder" in each or "previous" in each
     ]
     assert record == [[None, "owner"], ["owner", "second"], ["second", None]]
+
+
+async def test_edits_outlive_a_killed_daemon_as_an_unfinished_proposal(
+    bridge, hub, planner, tandem, model, project
+):
+    await bridge.start()
+    model.queue(write("one"), write("two"), working := text("Working.").held())
+    task = await planner.send("tandem", "Write both")
+    await working.reached()
+
+    await tandem.kill()
+
+    status, answer = await planner.outcome(task)
+    assert status == "failed" and "nterrupted" in answer
+    listed = (await tandem.cli("proposals")).stdout
+    assert "Change one, two" in listed and "did not finish" in listed
+    assert (await tandem.cli("proposals", "accept", listed.split()[0], "--yes")).code == 0
+    assert (project / "two").read_text() == "theirs\n"
+    await planner.told(1)
+    assert len(model.requests) == 3 and planner.replies == [answer]

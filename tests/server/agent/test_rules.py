@@ -1,11 +1,15 @@
 """Command rules and checks after edits, in a turn, and `tandem policy check`."""
 
 import json
+import time
+
+import pytest
 
 from support.extending import outputs, write
 from support.watching import items, until
 from tandem_protocol.approvals import ApprovalRequest
-from tandem_sdk.testing.model import call, calls, patch, shell
+from tandem_protocol.methods.extensions import RuleList
+from tandem_sdk.testing.model import call, calls, patch, shell, text
 
 RULES = '# Mine.\nallow = ["git status", "head"]\nask = ["git push"]\nforbid = ["git clean"]\n'
 DOUBTFUL = (
@@ -52,6 +56,32 @@ async def test_every_command_of_a_line_is_judged(tandem, thread, model, project)
     assert rules.read_text().startswith("# Mine.\n")
     other = await thread.client.start_thread(project, approval_policy="untrusted")
     assert "README.md" in (await outputs(other, model, shell("ls")))[0]
+
+
+@pytest.mark.parametrize("end", ["revoked", "expired"])
+async def test_a_saved_rule_ends_with_its_token(tandem, human, thread, model, end):
+    rules = write(tandem.home.root / "rules.toml", RULES)
+    ann = await (await tandem.guest("human", name="ann")).resume_thread(thread.id)
+    model.queue(shell("ls"), shell("ls -a"), later := shell("ls -l").held(), text("Done."))
+    turn = await thread.start_turn("Go", approval_policy="untrusted")
+    await ann.answer(await until(ann, ApprovalRequest), "accept", save_rule=True)
+    await later.reached()
+    assert ["ls"] in [rule.prefix for rule in (await human.call(RuleList())).data]
+
+    if end == "revoked":
+        await tandem.cli("token", "revoke", "ann")
+        await tandem.new_token("human", name="ann")
+        later.release()
+        asked = await until(thread, ApprovalRequest, lambda each: each.command != "ls")
+        assert (asked.command, asked.turn_id) == ("ls -l", turn.id)
+        assert "ann" not in rules.read_text() and rules.read_text().startswith("# Mine.")
+    else:
+        stored = json.loads(tandem.home.tokens.read_text())
+        stored["tokens"][0]["expires_at"] = int(time.time())
+        tandem.home.tokens.write_text(json.dumps(stored))
+
+    listed = [rule.prefix for rule in (await human.call(RuleList())).data]
+    assert listed == [["git", "status"], ["head"]]
 
 
 async def test_policy_check_explains_and_runs_nothing(run, tandem, project):

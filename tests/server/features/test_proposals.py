@@ -264,3 +264,21 @@ async def test_a_diff_says_when_the_executable_bit_changes(agent, model, project
     assert diffs["plain"].endswith("+tool\n+[Becomes executable.]\n")
     assert diffs["run"].endswith("+notes\n+[Is no longer executable.]\n")
     assert (diffs["new"], diffs["tool"]) == ("other\n[Becomes executable.]\n", "tool\n")
+
+
+async def test_a_kill_leaves_the_sum_of_the_edits_so_far(
+    tandem, thread, agent, model, project, fee
+):
+    made, unmade = call("write_file", path="gone", content="x\n"), patch("*** Delete File: gone")
+    model.queue(IMPORT, made, USE, unmade, working := text("Working.").held())
+    await agent.start_turn("Fix the fee")
+    await working.reached()
+
+    for _ in ("once", "and again"):
+        await tandem.kill()
+        (listed,) = json.loads((await tandem.cli("proposals", "list", "--json")).stdout)
+        assert listed["taskStatus"] == "interrupted"
+        assert [change["path"] for change in listed["changes"]] == [str(fee)]
+
+    assert (await tandem.cli("proposals", "accept", listed["id"], "--yes")).code == 0
+    assert fee.read_text() == PROPOSED and not (project / "gone").exists()

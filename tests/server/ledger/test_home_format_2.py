@@ -25,6 +25,7 @@ STORED = json.loads(Path(__file__).with_name("home-format-2.json").read_text())
 FILES = {name: "".join(lines).encode() for name, lines in STORED["text"].items()}
 FILES |= {name: bytes.fromhex(data) for name, data in STORED["objects"].items()}
 USAGE_RECORDS = Path(__file__).with_name("usage-records-2.jsonl").read_bytes()
+STAGED_EDITS = Path(__file__).with_name("staged-edits-2.jsonl").read_bytes()
 LEDGERS = [name for name in FILES if name.startswith("threads/")]
 
 
@@ -50,7 +51,7 @@ def moved(project):
 
 def test_every_type_of_record_is_in_a_fixture():
     older = Path(__file__).with_name("ledger-format-1.jsonl").read_bytes()
-    stored = b"".join([older, USAGE_RECORDS, *(FILES[name] for name in LEDGERS)])
+    stored = b"".join([older, USAGE_RECORDS, STAGED_EDITS, *(FILES[name] for name in LEDGERS)])
     kinds = [each.model_fields["type"].default for each in get_args(r.Record)]
     assert [kind for kind in kinds if f'{{"type":"{kind}","seq"'.encode() not in stored] == []
 

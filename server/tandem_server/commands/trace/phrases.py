@@ -27,6 +27,7 @@ SILENT = (
     r.WindowChanged,
     r.SnapshotTaken,
     r.FilesEdited,
+    r.EditsStaged,
     r.FilesChanged,
     r.FilesSeen,
     r.PlanUpdated,

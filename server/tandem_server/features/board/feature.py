@@ -231,7 +231,7 @@ class BoardFeature(Feature):
             return None
         if tracked.scripted is None:
             tracked.scripted = is_scripted(state)
-        row = row_of(state, tracked.totals, tracked.scripted)
+        row = row_of(state, tracked.totals, tracked.scripted, bool(working))
         row.branch = tracked.branch
         if working and not thread.closed:
             row.state, row.remarks = "working", []

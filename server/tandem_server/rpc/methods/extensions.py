@@ -147,9 +147,7 @@ async def list_rules(caller: Caller, _: m.RuleList) -> m.AllowRules:
 async def revoke_rule(caller: Caller, request: m.RuleRevoke) -> Empty:
     daemon, rule = caller.daemon, request.rule
     removed = await asyncio.to_thread(remove_rule, daemon.home, rule.prefix, rule.full_escalation)
-    for thread in daemon.threads.live.values():
-        if (running := thread.queue.running) and (turn := running.turn):
-            turn.rules[:] = [each for each in turn.rules if each not in removed]
+    daemon.threads.drop_rules(lambda rule: rule in removed)
     return Empty()
 
 

@@ -10,7 +10,7 @@ from tandem_protocol.home import Home
 from tandem_protocol.secrets import secret_values
 from tandem_server.core.errors import LimitExceeded, NotFound
 from tandem_server.features.memories import INTRO, MAX_MEMORIES, BadMemory, Memories
-from tandem_server.rpc.owner_token import new_secret
+from tandem_server.policy.owner_token import new_secret
 
 SHOP, OTHER = Path("/projects/shop"), Path("/elsewhere/shop")
 SAVED = "---\nthread: t1\ncreated: 2025-03-01T10:00:00+00:00\n---\nUse tabs.\n\nIn café too.\n"

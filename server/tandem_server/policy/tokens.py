@@ -16,7 +16,7 @@ from tandem_protocol.vocabulary import ROLES, Role
 from tandem_server.core.authority import OWNER_NAME, Principal
 from tandem_server.core.errors import ConfigError, NotFound, StorageError, TandemError
 from tandem_server.core.files import lock_folder, replace_file
-from tandem_server.rpc.owner_token import new_secret, owner_secret
+from tandem_server.policy.owner_token import new_secret, owner_secret
 
 # Format 2 adds expiry, which a reader of format 1 would ignore.
 FORMAT = 2
