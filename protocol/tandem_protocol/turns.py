@@ -53,6 +53,8 @@ class Tokens(Wire):
     reasoning_output_tokens: int = 0
     # Of the replies whose price is known. None if there is no such reply.
     cost_usd: float | None = None
+    # This many of the tokens are estimated, since their reply ended before they were counted.
+    estimated_tokens: int | None = None
 
 
 class PlanStep(Wire):

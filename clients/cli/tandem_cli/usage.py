@@ -39,6 +39,8 @@ def _show(report: UsageReport, days: int) -> None:
     say(f"In the last {counted(days, 'day')}: {spent}.{limit}")
     if priced and total.unpriced_replies:
         say(f"The price of {_replies(total.unpriced_replies)} is not known, and is left out.")
+    if total.estimated_tokens:
+        say(f"{total.estimated_tokens:,} tokens of unfinished replies are estimated.")
 
     def size(row: UsageRow) -> float:
         return row.cost_usd if total.cost_usd else row.input_tokens + row.output_tokens

@@ -17,6 +17,8 @@ class UsageRow(Wire):
     # This covers the replies whose price is known, which is all but `unpriced_replies`.
     cost_usd: float = 0
     unpriced_replies: int = 0
+    # This many of the tokens are estimated, since their reply ended before they were counted.
+    estimated_tokens: int = 0
 
 
 class CacheBreak(Wire):

@@ -32,13 +32,21 @@ async def send_request(turn: Turn, body: bytes, drafts: "StreamedReply | None" =
         finished = await _receive(turn, body, drafts, abandoned)
     finally:
         task = asyncio.current_task()
-        for usage in abandoned:
+        for usage in (_with_likely_cache(turn, each) for each in abandoned):
             bill = await priced(
                 turn, Finished((), usage, "done"), hurried=bool(task and task.cancelling())
             )
             turn.ledger.note(r.ReplyAbandoned(turn=turn.id, usage=usage, cost_usd=bill.cost_usd))
     _require_whole_prompt(turn, body, finished)
     return await priced(turn, finished)
+
+
+def _with_likely_cache(turn: Turn, usage: Usage) -> Usage:
+    """Takes an estimated prompt to repeat the last one from the cache, if that one used it."""
+    last = turn.ledger.state.last_bill.usage
+    if (usage.estimated or 0) <= usage.output or not (last.cached or last.cache_write):
+        return usage
+    return usage.model_copy(update={"cached": min(usage.input, last.input)})
 
 
 async def _receive(

@@ -94,9 +94,12 @@ class Usage(Stored):
     cache_write: int = 0
     output: int = 0
     reasoning: int = 0
+    # This many of the input and output tokens are estimated, and were not counted by the provider.
+    estimated: int | None = None
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: count + getattr(other, name) for name, count in self})
+        sums = {name: (count or 0) + (getattr(other, name) or 0) for name, count in self}
+        return Usage(estimated=sums.pop("estimated") or None, **sums)
 
 
 class ToolSpec(Stored):

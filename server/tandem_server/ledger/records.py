@@ -474,7 +474,7 @@ class WebSearched(Billed):
 
 
 class ReplyAbandoned(Billed):
-    """A reply was interrupted or failed. `usage` is what its stream had reported by then."""
+    """A reply was interrupted or failed. What its stream had not reported is estimated."""
 
     type: Literal["reply_abandoned"] = "reply_abandoned"
 

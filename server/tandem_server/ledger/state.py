@@ -64,6 +64,7 @@ class Bill:
             output_tokens=self.usage.output,
             reasoning_output_tokens=self.usage.reasoning,
             cost_usd=self.cost_usd,
+            estimated_tokens=self.usage.estimated,
         )
 
 

@@ -21,6 +21,7 @@ from tandem_server.models.wire import (
     Reader,
     WireExchange,
     WireFormat,
+    byte_size,
     clean,
     stop_of,
     tokens,
@@ -170,6 +171,7 @@ class MessagesReader(Reader):
             self.shown.append((ReasoningDelta, thought))
         elif arguments := delta.get("partial_json"):
             pieces.append(arguments)
+            self.written_bytes += byte_size(arguments)
         elif signature := delta.get("signature"):
             block["signature"] = signature
 

@@ -27,6 +27,7 @@ from tandem_server.models.wire import (
     Reader,
     WireExchange,
     WireFormat,
+    byte_size,
     clean,
     clean_all,
     data_url,
@@ -293,6 +294,7 @@ class ChatReader(Reader):
         if arguments := function.get("arguments"):
             whole = not isinstance(arguments, str)
             call.arguments.append(dumps(arguments).decode() if whole else arguments)
+            self.written_bytes += byte_size(call.arguments[-1])
         if piece.get("extra_content"):
             call.native = {"extra_content": piece["extra_content"]}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from tandem_protocol.network import backoff
-from tandem_server.core.conversation import Usage
+from tandem_server.core.conversation import BYTES_PER_TOKEN, Usage
 from tandem_server.core.text import quotable
 from tandem_server.models.adjustments import adjust, remember
 from tandem_server.models.catalog import Target
@@ -19,7 +20,7 @@ from tandem_server.models.events import Finished, ModelEvent, Retrying, Stop
 from tandem_server.models.probe import read_at_most
 from tandem_server.models.providers import Endpoint
 from tandem_server.models.request import WIRES
-from tandem_server.models.wire import ReplySplitter, loads
+from tandem_server.models.wire import Reader, ReplySplitter, loads
 
 CONNECT_TIMEOUT_S = 20
 KEEP_ALIVE_S = 60
@@ -48,6 +49,9 @@ TEXT_KEYS = ("messages", "input", "instructions", "system", "content", "text", "
 END = b"]}"
 # No window is smaller, so a lower count is a placeholder and not what is left of a prompt.
 SMALLEST_WINDOW = 1024
+# An image or encrypted reasoning takes far fewer tokens than its length suggests.
+ENCODED = re.compile(rb"[\w+/=-]{64,}")
+MAX_ENCODED_BYTES = 6000
 
 
 class RetrySchedule:
@@ -103,7 +107,7 @@ class ModelClient:
         """Sends a request, and yields deltas and retries, and then one `Finished`.
 
         Raises ModelError when it gives up. Closing or cancelling the generator ends the request.
-        `abandoned` gets the token counts of each attempt that reported some and gave no reply.
+        `abandoned` gets the usage of each attempt that the model began and that gave no reply.
         """
         endpoint, retries = target.endpoint, RetrySchedule(target.endpoint)
         while True:
@@ -148,9 +152,11 @@ class ModelClient:
             with suppress(aiohttp.ClientError, OSError):
                 async with asyncio.timeout(DRAIN_S):
                     await response.content.wait_eof()
-        except BaseException:
-            if abandoned is not None and ((usage := reader.usage()).input or usage.output):
-                abandoned.append(usage)
+        except BaseException as error:
+            # A provider that reports a failure before any output has not run the model.
+            begun = reader.written_bytes or reader.usage().input or not isinstance(error, Failure)
+            if abandoned is not None and response.status == 200 and begun:
+                abandoned.append(_usage_so_far(reader, body))
             raise
         finally:
             response.close()  # A response that reached its end has given its connection back.
@@ -175,6 +181,21 @@ class ModelClient:
                 allow_redirects=False,  # A redirect could take the key to another host.
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=idle_s),
             )
+
+
+def _usage_so_far(reader: Reader, body: bytes) -> Usage:
+    """Returns what an unfinished reply has used. What its stream has not reported is estimated."""
+    usage = reader.usage()
+    if reader.finished:
+        return usage
+    prompt = usage.input
+    if not prompt:
+        excess = sum(max(0, len(run) - MAX_ENCODED_BYTES) for run in ENCODED.findall(body))
+        prompt = (len(body) - excess) // BYTES_PER_TOKEN
+    output = max(usage.output, math.ceil(reader.written_bytes / BYTES_PER_TOKEN))
+    estimated = prompt - usage.input + output - usage.output
+    counts = {"input": prompt, "output": output, "estimated": estimated or None}
+    return usage.model_copy(update=counts)
 
 
 def _stop(reply: Finished, target: Target) -> Stop:

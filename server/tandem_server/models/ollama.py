@@ -23,6 +23,7 @@ from tandem_server.models.wire import (
     Reader,
     WireExchange,
     WireFormat,
+    byte_size,
     clean,
     stop_of,
     tokens,
@@ -100,6 +101,7 @@ class OllamaReader(Reader):
         for call in delta.get("tool_calls") or ():  # Each comes whole.
             name, arguments = call["function"]["name"], call["function"].get("arguments")
             self._calls.append(tool_call(call.get("id"), name, arguments))
+            self.written_bytes += byte_size(self._calls[-1].arguments)
         # Without a reason, Ollama gave up on a runner that died or only repeated itself.
         if event.get("done") and (reason := event.get("done_reason")):
             usage = Usage(

@@ -20,6 +20,7 @@ from tandem_server.models.wire import (
     Reader,
     WireExchange,
     WireFormat,
+    byte_size,
     clean,
     clean_all,
     data_url,
@@ -164,6 +165,8 @@ class ResponsesReader(Reader):
                 self.shown.append((ReasoningDelta, event["delta"]))
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
                 self.shown.append((ReasoningDelta, PARAGRAPH))
+            case "response.function_call_arguments.delta":
+                self.written_bytes += byte_size(event.get("delta"))
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" as kind:

@@ -62,6 +62,10 @@ def clean(text: str) -> str:
     )
 
 
+def byte_size(text: object) -> int:
+    return len(text.encode(errors="replace")) if isinstance(text, str) else 0
+
+
 def clean_all(value: Any) -> Any:
     match value:
         case str():
@@ -141,6 +145,8 @@ class Reader(ABC):
         self.finished: Finished | None = None
         self.cost_usd: float | None = None
         self.may_be_cut = False
+        # The size of the text, reasoning and calls' arguments so far. Readers add the arguments.
+        self.written_bytes = 0
         self.shown: list[tuple[type[Delta], str]] = []
 
     @abstractmethod
@@ -175,6 +181,8 @@ class Reader(ABC):
             # Skipping the event could lose a piece from the middle of a call's arguments.
             cause = f"sent an event that does not fit wire_api {self.choice.wire_api!r}"
             raise Failure("unavailable", cause, str(error), retry=True) from error
+        finally:
+            self.written_bytes += sum(byte_size(text) for _, text in self.shown)
         self.shown.clear()
         return [each for each in deltas if each.text]
 

@@ -1,6 +1,8 @@
 """`tandem usage` and the daily limit."""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from tandem_protocol.methods.board import BoardRead
 from tandem_protocol.methods.threads import ThreadDelete
 from tandem_protocol.methods.turns import SideQuestion, TurnInterrupt
 from tandem_protocol.methods.usage import UsageRead
+from tandem_protocol.turns import Budget
 from tandem_sdk.testing.model import call, text
 from tandem_server.features.usage.tally import tally
 from tandem_server.ledger.ledger import Ledger
@@ -114,3 +117,37 @@ async def test_side_questions_and_unfinished_replies_count_once(tandem, model, h
         assert (await thread.client.call(UsageRead())).total.cost_usd == pytest.approx(15)
         assert "spent $15.00 today" in (await thread.run("More")).error.message
         await tandem.kill()
+
+
+@pytest.mark.parametrize("wire_api", ["responses", "ollama", "chat", "anthropic"])
+async def test_what_a_broken_stream_did_not_count_is_estimated(
+    tandem, model, human, project, wire_api
+):
+    tandem.configure(PRICES, wire_api=wire_api)
+    thread = await human.start_thread(project)
+    model.queue(text("word " * 800, "more").held(1))
+    turn = await thread.start_turn("Interrupted")
+    await until(thread, ev.MessageDelta)
+    await human.call(TurnInterrupt(thread_id=thread.id, turn_id=turn.id))
+    first = (await thread.finish(turn.id)).usage
+    assert first.output_tokens == 1000 and first.input_tokens and first.cost_usd
+    assert first.estimated_tokens >= 999
+
+    step = call("read_file", path="README.md").with_usage(1, 1)
+    model.queue(text("word " * 800, "more").cut(1), step, text("Over the limit"))
+    second = await thread.run("Cut", budget=Budget(tokens=1000))
+    assert (second.error.spent, second.usage.output_tokens) == ("tokens", 1001)
+
+    total = (await human.call(UsageRead())).total
+    assert total.estimated_tokens == first.estimated_tokens + second.usage.estimated_tokens
+    assert total.cost_usd == pytest.approx(first.cost_usd + second.usage.cost_usd)
+
+
+async def test_sums_that_were_stored_without_estimates_are_kept(tandem, thread, human):
+    await thread.run("Go")
+    await human.call(ThreadDelete(thread_id=thread.id))
+    with closing(sqlite3.connect(tandem.home.root / "usage.sqlite")) as db:
+        db.execute("ALTER TABLE sums DROP COLUMN estimated_tokens")
+
+    total = (await human.call(UsageRead())).total
+    assert (total.replies, total.estimated_tokens) == (1, 0)

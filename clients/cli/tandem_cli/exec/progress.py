@@ -140,6 +140,7 @@ class Progress:
             summary += f", edited {change_summary(turn)}"
         if (usage := turn.usage) and usage.total_tokens:
             summary += f", {usage.input_tokens:,} tokens in and {usage.output_tokens:,} out"
+            summary += f" ({usage.estimated_tokens:,} estimated)" if usage.estimated_tokens else ""
             summary += "" if usage.cost_usd is None else f", ${usage.cost_usd:.4f}"
         note(f"{summary}.", dim=True)
         if evidence := turn.evidence:

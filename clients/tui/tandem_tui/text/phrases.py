@@ -89,9 +89,10 @@ def usual_authority(settings: ThreadSettings) -> TurnAuthority:
 
 def cost(tokens: Tokens) -> str:
     """Returns the price, or the number of tokens if no price is known."""
+    about = "~" if tokens.estimated_tokens else ""
     if tokens.cost_usd:
-        return dollars(tokens.cost_usd)
-    return f"{amount(tokens.input_tokens + tokens.output_tokens)} tokens"
+        return about + dollars(tokens.cost_usd)
+    return f"{about}{amount(tokens.input_tokens + tokens.output_tokens)} tokens"
 
 
 def message_of(turn: Turn) -> str:

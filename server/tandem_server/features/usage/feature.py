@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, fields
 from datetime import date, timedelta
+from typing import TypeVar
 
 from tandem_protocol.home import Home
 from tandem_protocol.methods import usage as m
@@ -21,6 +22,8 @@ from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import handles
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.live import LiveThread
+
+T = TypeVar("T")
 
 GROUP_COLUMNS = ", ".join(Group._fields)
 SUM_COLUMNS = [each.name for each in fields(Sums)]
@@ -43,6 +46,17 @@ class UsageStore(DerivedDatabase):
 
     def derive(self, db: sqlite3.Connection, thread_id: str, lines: Iterable[bytes]) -> None:
         _replace(db, thread_id, tally(lines))
+
+    def using(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Adds any column that the file lacks. Rebuilding it would forget deleted threads."""
+
+        def with_columns(db: sqlite3.Connection) -> T:
+            present = {row[1] for row in db.execute("PRAGMA table_info(sums)")}
+            for column in (each for each in SUM_COLUMNS if each not in present):
+                db.execute(f"ALTER TABLE sums ADD COLUMN {column} DEFAULT 0")
+            return work(db)
+
+        return super().using(with_columns)
 
     def since(self, day: str) -> dict[Group, Sums]:
         """Reads again each ledger that has changed, and returns the sums from that day on."""

@@ -49,6 +49,7 @@ class Sums:
     cost_usd: float = 0
     unpriced_replies: int = 0
     missed_tokens: int = 0
+    estimated_tokens: int = 0
 
     def add(self, usage: Usage, cost_usd: float | None, missed_tokens: int = 0) -> None:
         self.replies += 1
@@ -58,6 +59,7 @@ class Sums:
         self.cost_usd += cost_usd or 0
         self.unpriced_replies += cost_usd is None
         self.missed_tokens += missed_tokens
+        self.estimated_tokens += usage.estimated or 0
 
 
 def day_of(at_ms: int) -> str:
