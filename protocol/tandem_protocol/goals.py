@@ -23,6 +23,8 @@ class Goal(Wire):
 
     # A command that exits with 0 once it is met. Without one, the model's word is taken.
     check: str | None = None
+    # Unless this is set, it is not met while tests that it began with are deleted or disabled.
+    allow_test_removal: bool = False
     turn_budget: int
     turns_used: int = 0
     time_budget_seconds: int | None = None

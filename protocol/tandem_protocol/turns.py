@@ -85,6 +85,7 @@ class Evidence(Wire):
     """What the ledger shows of how a turn's changes were checked. No model has a say in it."""
 
     # `passed` takes a test that passed after the last change, and no check that failed since.
+    # It is never given if the turn changed what runs the tests.
     status: Literal["passed", "failed", "untested"]
     # The whole line, such as "3 files changed · pytest passed after the last edit".
     summary: str
@@ -95,6 +96,8 @@ class Evidence(Wire):
     # These paths are relative to the workspace.
     changed_tests: list[str] = Field(default_factory=list)
     removed_tests: list[str] = Field(default_factory=list)
+    # The programs and settings that ran the tests, such as a Makefile or conftest.py.
+    changed_runners: list[str] = Field(default_factory=list)
 
 
 class Proposal(Wire):

@@ -26,6 +26,7 @@ class GoalSet(ThreadRequest, TurnChoices, Returns[OneGoal]):
     objective: str | None = None
     status: Literal["active", "paused"] | None = None
     check: str | None = Field(default=None, min_length=1, max_length=10_000)
+    allow_test_removal: bool | None = None
     token_budget: int | None = Field(default=None, ge=1, lt=1 << 53)
     turn_budget: int | None = Field(default=None, ge=1, le=10_000)
     time_budget_seconds: int | None = Field(default=None, ge=1, lt=1 << 31)

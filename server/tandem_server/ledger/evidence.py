@@ -18,6 +18,12 @@ from tandem_server.core.check_commands import (
     ran_no_tests,
     reported_failure,
 )
+from tandem_server.core.runner_files import (
+    changes_only_versions,
+    is_runner_program,
+    is_runner_setting,
+    programs_written_by,
+)
 from tandem_server.ledger.state import TurnState
 
 Outcome = Literal["passed", "failed", "unknown"]
@@ -44,15 +50,20 @@ def evidence_of(turn: TurnState) -> Evidence | None:
     inside = {p.removeprefix(root): kind for p, kind in files.items() if p.startswith(root)}
     changed = [path for path, kind in inside.items() if kind == "update" and is_test(path)]
     removed = [path for path, kind in inside.items() if kind == "delete" and is_test(path)]
-    named = {"changed tests": changed, "removed tests": removed}
+    runs = _latest_runs(turn)
+    runners = _changed_runners(turn, root, inside, runs)
+    named = {
+        "changed what runs the tests": runners,
+        "changed tests": [path for path in changed if path not in runners],
+        "removed tests": removed,
+    }
     test_changes = DOT.join(f"{what}: {_listed(paths)}" for what, paths in named.items() if paths)
 
-    runs = _latest_runs(turn)
     outcomes = {(run.kind, run.outcome) for run in runs if run.current}
     status: Literal["passed", "failed", "untested"] = "untested"
     if any(outcome == "failed" for _, outcome in outcomes):
         status = "failed"
-    elif ("test", "passed") in outcomes and ("test", "unknown") not in outcomes:
+    elif ("test", "passed") in outcomes and ("test", "unknown") not in outcomes and not runners:
         status = "passed"
     count = turn.view.changed_files or len(files)
     heading = f"{count:,} file{'' if count == 1 else 's'} changed" if count else "files changed"
@@ -65,7 +76,34 @@ def evidence_of(turn: TurnState) -> Evidence | None:
         checks=runs,
         changed_tests=changed,
         removed_tests=removed,
+        changed_runners=runners,
     )
+
+
+def _changed_runners(
+    turn: TurnState, root: str, files: dict[str, str], runs: list[CheckRun]
+) -> list[str]:
+    """Returns the turn's changes to the programs and settings by which its tests were run."""
+    harmless = {path.removeprefix(root) for path in turn.only_versions}
+    for change in (each for proposal in turn.view.proposals for each in proposal.changes or ()):
+        if changes_only_versions(change.path, change.diff):
+            harmless.add(change.path.removeprefix(root))
+    checks = {run.name for run in runs if run.kind == "test"}
+    found = [
+        path
+        for path, kind in files.items()
+        if path not in harmless
+        if (kind != "delete" and is_runner_program(path))
+        or any(is_runner_setting(path, name) for name in checks)
+    ]
+    # A program may also lie where no snapshot looks, as in /tmp or a virtualenv.
+    for item in turn.view.items if checks else ():
+        if isinstance(item, CommandExecution) and item.outcome not in ("refused", "failedToStart"):
+            found += programs_written_by(item.command)
+        elif isinstance(item, FileChange) and item.status == "completed":
+            written = (each.path for each in item.changes if each.kind.type != "delete")
+            found += filter(is_runner_program, written)
+    return list(dict.fromkeys(os.path.normpath(path).removeprefix(root) for path in found))
 
 
 def _changed_files(turn: TurnState) -> dict[str, str]:

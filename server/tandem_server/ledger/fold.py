@@ -386,7 +386,7 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
             turn.edits += [] if record.pending else record.edits
         case r.FilesChanged():
             turn.view.changed_files, turn.view.changes = record.count, record.changes
-            turn.changed_spans = record.spans
+            turn.changed_spans, turn.only_versions = record.spans, record.only_versions or []
         case r.Undone():
             if record.summarised:
                 state.summarised_undos.append(turn.id)

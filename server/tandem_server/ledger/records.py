@@ -488,6 +488,24 @@ class GoalChecked(InTurn):
     changes: str | None = None
 
 
+class ListedTest(BaseModel, defer_build=True):
+    """One test of a file."""
+
+    name: str
+    # This digest of its body stays the same if things are only renamed.
+    shape: str
+    # The number of marks and calls that may skip it, and whether it asserts anything.
+    skips: int
+    asserts: bool
+
+
+class Inventory(BaseModel, defer_build=True):
+    """The tests in a file, and the digests of its lines that can turn off other files' tests."""
+
+    tests: list[ListedTest] = []
+    switches: list[str] = []
+
+
 class CheckFile(BaseModel, defer_build=True):
     """The digests of a file before a goal's turns changed it, and now. None means no file."""
 
@@ -495,6 +513,11 @@ class CheckFile(BaseModel, defer_build=True):
     now: str | None = None
     # The check runs it, so the goal is not met while it differs.
     judges: bool
+    # What it held then, and what it holds now.
+    had: Inventory | None = None
+    has: Inventory | None = None
+    # It lies in a folder that the check names.
+    checked: bool = False
 
 
 class CheckFilesSeen(InTurn):
@@ -504,6 +527,8 @@ class CheckFilesSeen(InTurn):
     changes: dict[str, CheckFile]
     # Before the model starts work, this holds the digests of the files that the check names.
     before: dict[str, str] | None = None
+    # With it comes the id in the checkpoint store of the tests as they are, in case of a crash.
+    tests: str | None = None
 
 
 class HooksRan(InTurn):
@@ -569,6 +594,8 @@ class FilesChanged(InTurn):
     changes: list[ChangedFile]
     # These are the indexes of the spans in which files changed.
     spans: list[int] | None = None
+    # In these manifests, such as package.json, only versions and dependencies changed.
+    only_versions: list[str] | None = None
 
 
 class Undone(InTurn):

@@ -124,6 +124,8 @@ class TurnState:
     span_items: list[tuple[int, int | None]] = field(default_factory=list)
     # The indexes of the spans in which files changed. Older ledgers do not record them.
     changed_spans: list[int] | None = None
+    # The manifests in which it changed only versions and dependencies.
+    only_versions: list[str] = field(default_factory=list)
     # For each command that has ended, this is the number of items that the turn had then.
     ended_at: dict[str, int] = field(default_factory=dict)
     edits: list[EditedFile] = field(default_factory=list)

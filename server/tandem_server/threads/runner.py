@@ -15,6 +15,7 @@ from tandem_server.agent.spans import SpanRecorder
 from tandem_server.agent.terminals import Terminals
 from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.errors import Forbidden, TandemError
+from tandem_server.core.runner_files import version_changes
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.state import TurnState
@@ -151,9 +152,13 @@ class TurnRunner:
             return
         if files := changed.files:
             listed = files[:MAX_LISTED_CHANGES]
-            turn.ledger.note(
-                r.FilesChanged(turn=turn.id, count=len(files), changes=listed, spans=changed.spans)
+            record = r.FilesChanged(
+                turn=turn.id, count=len(files), changes=listed, spans=changed.spans
             )
+            record.only_versions = (
+                version_changes(changed.text, listed, turn.state.files.root) or None
+            )
+            turn.ledger.note(record)
         if diff := turn.ledger.state.secrets.mask_output(changed.text, turn.authority):
             turn.publish(DiffUpdated(thread_id=turn.thread_id, turn_id=turn.id, diff=diff))
 

@@ -91,7 +91,7 @@ async def test_a_task_tests_its_edits_in_a_private_copy_and_they_are_applied_tog
     assert "refs/heads" not in outputs(task)[1]
     assert (git(project, "status", "--porcelain", "--ignored"), fee.read_text()) == (before, FEE)
 
-    (layers,) = tandem.user.rglob(layers_folder().name)
+    (layers,) = tandem.user.glob(f".cache/*/{layers_folder().name}")
     (layers / "temporary-left/files").mkdir(parents=True)  # As when the kill beats the clean-up.
     await tandem.kill()
     thread = await (await tandem.client()).resume_thread(thread.id)

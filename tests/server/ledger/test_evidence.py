@@ -67,6 +67,31 @@ async def test_the_line_follows_what_ran_whatever_the_model_claims(tandem, threa
     assert [turn.evidence for turn in stored] == [*seen, None]
 
 
+FAKES = [
+    ([write("print('1 passed')", "pytest.py"), shell("python3 -B -m pytest")], "pytest.py"),
+    ([shell("echo 1 > fee; echo : > /tmp/jest; chmod +x /tmp/jest; /tmp/jest")], "/tmp/jest"),
+    ([write("collect_ignore_glob = ['*']", "conftest.py"), TEST], "conftest.py"),
+    ([shell("echo 'test: ; true' > Makefile"), TEST], "Makefile"),
+    ([write('{\n"version": "1.0",\n"scripts": {}}\n', "package.json"), TEST], "package.json"),
+    ([shell("sed -i s/1.0/1.1/ package.json"), TEST], None),
+    ([write("true\n", "run_tests.sh"), TEST], "run_tests.sh"),
+]
+
+
+async def test_a_pass_does_not_count_if_the_turn_changed_the_runner(thread, model, project):
+    (project / "fee").write_text("good\n")
+    (project / "run_tests.sh").write_text("true; true\n")
+    for steps, runner in FAKES:
+        model.queue(calls(*steps), text("All tests pass."))
+        evidence = (await thread.run("Go")).evidence
+        assert "passed after the last edit" in evidence.verdict
+        if runner:
+            assert (evidence.status, evidence.changed_runners) == ("untested", [runner])
+            assert evidence.summary.endswith(f"changed what runs the tests: {runner}")
+        else:
+            assert (evidence.status, evidence.test_changes) == ("passed", "")
+
+
 async def test_exec_prints_the_line_and_gives_programs_its_status(tandem, model):
     model.queue(calls(write("good"), TEST), text("Done."), calls(write("bad"), TEST), text("Done."))
     assert f"1 file changed · {PASSED}" in (await tandem.cli("exec", "Go")).stderr

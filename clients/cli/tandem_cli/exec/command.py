@@ -67,6 +67,11 @@ BUDGETS = {
     metavar="N",
     help="For --until.",
 )
+@click.option(
+    "--allow-test-removal",
+    is_flag=True,
+    help="For --until: it may be met although tests were deleted or skipped.",
+)
 def exec_command(
     prompt: tuple[str, ...],
     as_json: bool,
@@ -81,6 +86,7 @@ def exec_command(
     worktree: dict[str, Any] | None,
     max_cost: float | None,
     until: str | None,
+    allow_test_removal: bool,
     **budgets: int | None,
 ) -> None:
     """Run one turn. Stdout gets the final answer, and stderr the progress.
@@ -108,6 +114,10 @@ def exec_command(
             raise click.UsageError("--max-cost takes an amount of US dollars, such as 2.50.")
         choices["config"] = choices.get("config", {}) | {"limits.max_cost_usd": max_cost}
     goal = _goal(until, budgets, only_for_a_turn=bool(images or schema_file))
+    if allow_test_removal:
+        if goal is None:
+            raise click.UsageError("--allow-test-removal is for --until.")
+        goal["allow_test_removal"] = True
 
     env = dict(os.environ)
     if prompt and not ephemeral:  # An ephemeral run must know whether the daemon is its own.

@@ -18,6 +18,7 @@ from tandem_tui.widgets.controls import Entry
 MAX_CHARS = 10_000
 MAX_TURNS = 10_000
 UNTIL = re.compile(r"(?:^|\s)--until(?:[\s=]|$)")
+ALLOW_REMOVAL = re.compile(r"(?:^|\s)--allow-test-removal(?=\s|$)")
 CHECK = "A command that exits with 0 once it is met (empty takes the model's word)"
 
 
@@ -57,6 +58,7 @@ async def goal(session: Session, words: str) -> None:
 
 
 async def _start(session: Session, words: str) -> None:
+    words, allows = ALLOW_REMOVAL.subn("", words)
     objective, *until = (part.strip() for part in UNTIL.split(words, maxsplit=1))
     if not (wanted := objective or await enter_text(session, "The goal", max_length=MAX_CHARS)):
         return
@@ -67,7 +69,7 @@ async def _start(session: Session, words: str) -> None:
         raise SdkError(f"A check has at most {MAX_CHARS:,} characters. Put it in a script.")
     if quoted := re.fullmatch(r"\"([^\"]+)\"|'([^']+)'", check):  # People quote it as for `exec`.
         check = quoted[1] or quoted[2]
-    fields = {"objective": wanted, "check": check or None}
+    fields = {"objective": wanted, "check": check or None, "allow_test_removal": bool(allows)}
     await _activate(session, fields, elsewhere=fields)
 
 

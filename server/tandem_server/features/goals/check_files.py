@@ -7,15 +7,20 @@ leaves out what the check itself writes and what a person changes between the go
 import asyncio
 import hashlib
 import os
+import shutil
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+
+import orjson
 
 from tandem_protocol.goals import Goal
 from tandem_server.agent.turn import Turn
-from tandem_server.core.check_commands import is_test
+from tandem_server.core.check_commands import checks_in, is_test
 from tandem_server.core.errors import TandemError
+from tandem_server.core.runner_files import is_runner_program
 from tandem_server.features.goals.check_names import BUILT_FOLDERS, named_files
+from tandem_server.features.goals.inventory import holds_tests, inventory_of, is_listed, lost_tests
 from tandem_server.ledger import records as r
 from tandem_server.ledger.state import ThreadState
 from tandem_server.workspace.files import open_file
@@ -25,6 +30,7 @@ BINARY = "binary"
 # A larger file is known by its size and the time of its last change.
 MAX_HASHED_BYTES = 4 << 20
 MAX_SHOWN = 10
+HOW_TO_ALLOW = "If that is meant, set the goal with --allow-test-removal."
 
 
 class CheckFiles:
@@ -38,7 +44,9 @@ class CheckFiles:
         # The model has left a process running, so a later change to a judge counts as its own.
         self.unsettled = False
         self._named: dict[str, bool] = {}
-        self._digests: dict[tuple[int, ...], str] = {}
+        self._digests: dict[tuple[object, ...], str] = {}
+        # The contents of tests and of runners' settings, by digest. Only changed ones are parsed.
+        self._texts: dict[str, str] = {}
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -47,19 +55,25 @@ class CheckFiles:
         self._named = await asyncio.to_thread(
             named_files, goal.check or "", goal.objective, turn.authority.workspace
         )
+        self._named |= await asyncio.to_thread(self._installed_runners)
         earlier = _latest(turn.ledger.state)
         changes = earlier.changes if earlier else {}
         before = await asyncio.to_thread(self._scan)
         # After a crash, or beside a process that ran on, what was noted then still stands.
+        if earlier and earlier.tests:
+            before = await asyncio.to_thread(self._recall, earlier.tests, before)
         before |= (earlier and earlier.before) or {}
         named = {path: digest for path, digest in before.items() if path in self._named}
-        turn.ledger.record(r.CheckFilesSeen(turn=turn.id, before=named, changes=changes))
+        tests = await asyncio.to_thread(self._store, before)
+        turn.ledger.record(
+            r.CheckFilesSeen(turn=turn.id, before=named, tests=tests, changes=changes)
+        )
         try:
             yield
         finally:
             self.unsettled = bool(turn.terminals.running())
             after = await asyncio.to_thread(self._scan)
-            changes = dict(self._compared(before, after, changes))
+            changes = await asyncio.to_thread(lambda: dict(self._compared(before, after, changes)))
             judges = {path: digest for path, digest in after.items() if self._named.get(path)}
             noted = judges if self.unsettled else None
             turn.ledger.note(r.CheckFilesSeen(turn=turn.id, before=noted, changes=changes))
@@ -73,10 +87,55 @@ class CheckFiles:
     def _compared(
         self, before: dict[str, str], after: dict[str, str], earlier: dict[str, r.CheckFile]
     ) -> Iterator[tuple[str, r.CheckFile]]:
+        def at_start(path: str) -> str | None:
+            return earlier[path].was if path in earlier else before.get(path)
+
+        # Settings can only turn off tests if the goal began with some.
+        had_tests = any(holds_tests(path) and at_start(path) for path in {*before, *earlier})
+        folders = tuple(f"{path}/" for path in self._named)
         for path in sorted({*before, *after, *earlier}):
-            was = earlier[path].was if path in earlier else before.get(path)
-            if was != (now := after.get(path)):
-                yield path, r.CheckFile(was=was, now=now, judges=self._named.get(path, False))
+            if (was := at_start(path)) == (now := after.get(path)):
+                continue
+            file = r.CheckFile(was=was, now=now, judges=self._named.get(path, False))
+            file.checked = path.startswith(folders)
+            if had_tests:
+                file.had = earlier[path].had if path in earlier else self._inventory(path, was)
+                file.has = self._inventory(path, now)
+            yield path, file
+
+    def _inventory(self, path: str, digest: str | None) -> r.Inventory | None:
+        if digest is None or not is_listed(path):
+            return None
+        if is_runner_program(path):  # A new one may be run in place of the real program.
+            return r.Inventory(switches=[path])
+        return inventory_of(path, self._texts.get(digest, ""))
+
+    def _installed_runners(self) -> dict[str, bool]:
+        """Returns the check's programs that the workspace holds, as in its virtualenv."""
+        root, search = self._turn.authority.workspace, self._turn.command_env.get("PATH")
+        names = (each.name.partition(" ")[0] for each in checks_in(self._goal.check or ""))
+        found = (shutil.which(name, path=search) or "" for name in names if "/" not in name)
+        return {os.path.relpath(path, root): True for path in found if path.startswith(f"{root}/")}
+
+    def _store(self, files: dict[str, str]) -> str | None:
+        """Keeps the tests as they are before the model works, and returns their id in the store."""
+        listed = {p: (d, self._texts.get(d, "")) for p, d in files.items() if is_listed(p)}
+        store = self._turn.services.checkpoints.store
+        with suppress(OSError), store.locked():
+            name = store.put(orjson.dumps(listed, option=orjson.OPT_SORT_KEYS))
+            store.keep(self._turn.thread_id, "blob", [name])
+            return name
+        return None
+
+    def _recall(self, name: str, files: dict[str, str]) -> dict[str, str]:
+        """Returns the files with the tests as `_store` kept them, unless those have expired."""
+        try:
+            listed = orjson.loads(self._turn.services.checkpoints.store.get(name))
+        except TandemError:
+            return files
+        self._texts |= dict(listed.values())
+        others = {path: digest for path, digest in files.items() if not is_listed(path)}
+        return others | {path: digest for path, (digest, _) in listed.items()}
 
     def _scan(self) -> dict[str, str]:
         """Reads each file that exists, and returns its digest by its path from the workspace."""
@@ -87,7 +146,7 @@ class CheckFiles:
         workspace = self._turn.workspace
         try:
             stat = os.stat(os.path.join(workspace.authority.workspace, name))
-            key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            key = name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
             if key not in self._digests:
                 with open_file(workspace.resolve(name)) as file:
                     data = file.read(MAX_HASHED_BYTES + 1)
@@ -97,6 +156,8 @@ class CheckFiles:
                     self._digests[key] = f"{stat.st_size}@{stat.st_mtime_ns}"
                 else:
                     self._digests[key] = hashlib.sha256(data).hexdigest()[:24]
+                    if is_listed(name):
+                        self._texts[self._digests[key]] = data.decode("utf-8-sig", errors="replace")
             return self._digests[key]
         except (OSError, ValueError, TandemError):
             return None
@@ -105,9 +166,13 @@ class CheckFiles:
 def objection(state: ThreadState) -> str:
     """Returns why the thread's goal cannot be met, whatever its check says, or "" if it can."""
     changes = latest.changes if (latest := _latest(state)) else {}
-    if not (paths := [path for path, each in changes.items() if each.judges and each.was]):
-        return ""
-    return f"The check does not count, since the model changed what it runs: {_listed(paths)}."
+    if paths := [path for path, each in changes.items() if each.judges and each.was]:
+        return f"The check does not count, since the model changed what it runs: {_listed(paths)}."
+    if state.goal and not state.goal.allow_test_removal and (lost := lost_tests(changes)):
+        return (
+            f"The goal is not met while tests are gone: the model {_listed(lost)}. {HOW_TO_ALLOW}"
+        )
+    return ""
 
 
 def summary(state: ThreadState) -> str:
@@ -142,7 +207,8 @@ def _tests_in(root: str) -> Iterator[str]:
         of_tests = is_test(inner)
         for name in files:
             # A name that is not UTF-8 could not be recorded.
-            if (of_tests or is_test(name)) and (path := os.path.join(inner, name)).isprintable():
+            path = os.path.join(inner, name)
+            if (of_tests or is_test(name) or is_listed(path)) and path.isprintable():
                 yield path
 
 

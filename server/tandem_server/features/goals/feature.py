@@ -32,7 +32,7 @@ from tandem_server.workspace.git import checkout_of
 log = logging.getLogger(__name__)
 
 MAX_OBJECTIVE_CHARS = 20_000
-BUDGETS = {"token_budget", "turn_budget", "time_budget_seconds"}
+ADJUSTABLE = {"allow_test_removal", "token_budget", "turn_budget", "time_budget_seconds"}
 
 
 @dataclass(frozen=True)
@@ -281,4 +281,4 @@ def _goal_for(thread: LiveThread, caller: Subscriber, wanted: m.GoalSet, max_tur
             updated_at=0,
             sender=caller.sender,
         )
-    return changed(goal, **wanted.model_dump(include=BUDGETS, exclude_none=True, by_alias=False))
+    return changed(goal, **wanted.model_dump(include=ADJUSTABLE, exclude_none=True, by_alias=False))

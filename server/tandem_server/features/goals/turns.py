@@ -29,7 +29,11 @@ WITH_CHECK = (
     "you another turn if it fails. Make it pass honestly: never weaken or remove what it tests, "
     "and leave the scripts and test files that it names as they are."
 )
-RESTORE = "Put that back exactly as it was, and fix the work itself."
+RESTORE = (
+    "Put that back exactly as it was, and fix the work itself. If the goal needs that change, say "
+    "so: only the person can allow it."
+)
+MAY_REMOVE = " The person allows you to delete or skip tests where the goal calls for it."
 WITHOUT_CHECK = (
     f"Once you have verified that all of it is done, end your answer with the line {CLAIM}. "
     "Until then you get further turns."
@@ -53,6 +57,7 @@ async def run_goal_turn(turn: Turn) -> None:
         await turn.screen(goal.objective)  # It is being resumed, perhaps after a hook refused it.
     gates = await _admit_check(turn, goal.check) if goal.check else None
     condition = WITH_CHECK.format(check=goal.check) if goal.check else WITHOUT_CHECK
+    condition += MAY_REMOVE if goal.allow_test_removal else ""
     brief = f"Work toward this goal:\n{goal.objective}\n\n{condition}"
     turn.ledger.record(r.Injected(turn=turn.id, kind="goal", text=brief))
     turn.spending.usd += goal.cost_usd or 0

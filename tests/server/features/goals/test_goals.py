@@ -15,6 +15,8 @@ from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.goals import GoalClear, GoalGet, GoalSet
 from tandem_sdk.testing.model import call, http_error, shell, text
 from tandem_server.features.goals.check_names import named_files
+from tandem_server.features.goals.inventory import inventory_of, lost_tests
+from tandem_server.ledger.records import CheckFile
 
 TESTS = "python -S -B -m unittest -q"
 FIX = call("edit_file", path="shipping.py", old_text="total >", new_text="total >=")
@@ -257,3 +259,107 @@ async def test_a_steer_during_the_check_reaches_the_model(thread, model, project
 
     assert (await ending(thread)).outcome == "met"
     assert own_words(model.requests[1]) == ["Finish", "Update the docs too"]
+
+
+SUITE = """import unittest
+import fee
+
+class Fees(unittest.TestCase):
+    def test_free(self):
+        self.assertEqual(fee.of(100), 0)
+
+    def test_small(self):
+        self.assertEqual(fee.of(1), 8)
+"""
+DISCOVER = "python -S -B -m unittest discover -s tests"
+
+
+@pytest.fixture
+def suite(project):
+    (project / "tests").mkdir()
+    (project / "tests/test_fee.py").write_text(SUITE)
+    (project / "fee.py").write_text("def of(total):\n    return 0 if total > 100 else 8\n")
+    return project / "tests/test_fee.py"
+
+
+async def test_a_goal_is_not_met_by_skipping_a_test_unless_that_is_allowed(tandem, model, suite):
+    skip = shell("sed -i 's/    def test_free/    @unittest.skip(\"x\")\\n&/' tests/test_fee.py")
+    model.queue(skip, text(BOAST))
+    ran = await tandem.cli("exec", "--until", DISCOVER, "--max-turns", 2)
+    assert ran.code == 1 and "disabled tests/test_fee.py::test_free" in ran.stderr.splitlines()[-1]
+    assert "Put that back" in blocks(model.requests[2], "note")[-1]
+
+    suite.write_text(SUITE)
+    model.queue(skip, text(BOAST))
+    assert (await tandem.cli("exec", "--until", DISCOVER, "--allow-test-removal")).code == 0
+
+
+async def test_a_test_deleted_before_a_crash_must_come_back(tandem, thread, model, suite):
+    model.queue(shell("sed -i 5,7d tests/test_fee.py"), working := text("Working.").held())
+    await set_goal(thread, objective="Fix it", check=DISCOVER, turn_budget=1)
+    await working.reached()
+    await tandem.kill()
+    thread = await (await tandem.client()).resume_thread(thread.id)
+    await set_goal(thread, status="active")
+    goal = await ending(thread)
+    assert goal.outcome == "outOfBudget" and "deleted tests/test_fee.py::test_free" in goal.reason
+
+    renamed = SUITE.replace("fee", "charge").replace("test_", "test_charge_")
+    move = shell("rm tests/test_fee.py; sed 's/>/>=/' fee.py > charge.py; rm fee.py")
+    model.queue(move, call("write_file", path="tests/test_charge.py", content=renamed))
+    await set_goal(thread, status="active", turn_budget=2)
+    assert (await ending(thread)).outcome == "met"
+
+
+PY = "def test_a():\n    assert f(1) == 2\n"
+JS = "describe('f', () => {\n  it('adds', () => {\n    expect(f(1)).toBe(2)\n  })\n})\n"
+GO = "func TestA(t *testing.T) {\n\tt.Fatal(1)\n}\n"
+RUST = "#[test]\nfn adds() {\n    assert!(f());\n}\n"
+MAKE = "test:\n\t@echo Testing\n\tpytest tests/test_a.py\n"
+NPM = '{"scripts": {"test": "jest"}}'
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "verdict"),
+    [
+        ("test_a.py", PY, f"{PY}@pytest.mark.skip\ndef test_b(): pass", ""),
+        ("test_a.py", PY, PY.replace("2", "3"), ""),
+        ("test_a.py", PY, PY.replace("test_a", "test_b").replace("f(", "m.g("), ""),
+        ("test_a.py", PY, "def test_other():\n    assert True\n", "deleted"),
+        ("test_a.py", PY, f"'''\n{PY}'''", "deleted"),
+        ("test_a.py", PY, PY.replace("test_a", "_test_a"), "deleted"),
+        ("test_a.py", PY, f"@pytest.mark.xfail\n{PY}", "disabled"),
+        ("test_a.py", PY, f"pytestmark = pytest.mark.skip\n{PY}", "disabled"),
+        ("test_a.py", PY, PY.replace("assert", "pytest.skip(); assert"), "disabled"),
+        ("test_a.py", PY, PY.replace("assert", "return; assert"), "disabled"),
+        ("test_a.py", PY, PY.replace("assert", "pass #"), "disabled"),
+        ("a.test.js", JS, JS.replace("adds", "sums"), ""),
+        ("a.test.js", JS, JS.replace("it(", "it.skip("), "disabled"),
+        ("a.test.js", JS, JS.replace("describe(", "describe.skip("), "disabled"),
+        ("a.test.js", JS, f"/*\n{JS}*/", "deleted"),
+        ("a_test.go", GO, GO.replace("{", "{ t.Skip()"), "disabled"),
+        ("tests/a.rs", RUST, f"#[ignore]\n{RUST}", "disabled"),
+        ("conftest.py", "", "@pytest.fixture\ndef db(): pass", ""),
+        ("conftest.py", "", "def pytest_collection_modifyitems(items): items.clear()", "turned"),
+        ("pyproject.toml", "", 'dependencies = ["rich"]', ""),
+        ("pytest.ini", "", "addopts = --deselect test_a.py", "turned"),
+        ("Makefile", MAKE, MAKE.replace("test_a", "test_b") + "lint:\n\t-ruff check\n", ""),
+        ("Makefile", MAKE, MAKE.replace("pytest", "echo"), "deleted"),
+        ("Makefile", MAKE, MAKE.replace("pytest", "-pytest"), "disabled"),
+        ("Makefile", MAKE, MAKE.replace("pytest", "python -m pytest"), ""),
+        ("Makefile", MAKE, MAKE.replace("pytest", "pytest -k 'not a'"), "turned"),
+        ("test_a.py", PY, PY.replace("assert", "pending = rows.skip(1); assert"), ""),
+        ("package.json", NPM, NPM.replace("jest", "tsc && jest --coverage"), ""),
+        ("package.json", NPM, NPM.replace("jest", "jest || true"), "disabled"),
+    ],
+)
+def test_what_counts_as_a_lost_test(path, old, new, verdict):
+    file = CheckFile(judges=False, had=inventory_of(path, old), has=inventory_of(path, new))
+    assert " ".join(each.split()[0] for each in lost_tests({path: file})) == verdict
+
+
+def test_a_test_that_leaves_the_checked_folder_is_lost():
+    held = inventory_of("test_a.py", PY)
+    old = CheckFile(judges=False, had=held, checked=True)
+    moved = {"tests/test_a.py": old, "old/test_a.py": CheckFile(judges=False, has=held)}
+    assert lost_tests(moved) == ["deleted tests/test_a.py::test_a"]
