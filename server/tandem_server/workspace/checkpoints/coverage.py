@@ -1,8 +1,9 @@
 """Decides which files a snapshot covers, by size limits and .gitignore rules.
 
-The rules are applied here, a folder at a time, to text that the caller has read safely. A library's
-walker opens those files itself, and would hang on a pipe or follow a link. `pathspec` misreads
-git's character classes, and a rule with many stars takes it exponential time.
+The rules are applied here, a folder at a time, to text that the caller has read safely. Neither of
+our libraries can do that job. `rignore` offers only a walk, so it cannot judge the one name that
+has changed, and it opens the rule files itself. `pathspec` 1.1 disagrees with git on sets such as
+`[[:digit:]]` and `[a\\]]`, and its time grows exponentially with the stars in a rule.
 """
 
 import fnmatch
