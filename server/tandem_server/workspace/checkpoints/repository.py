@@ -8,7 +8,9 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_server.core.errors import FileError
@@ -20,23 +22,42 @@ from tandem_server.workspace.checkpoints.coverage import (
     parse_rules,
     rules_inside,
 )
+from tandem_server.workspace.checkpoints.history import FileRecord
 from tandem_server.workspace.checkpoints.store import Store
-from tandem_server.workspace.files import open_file
+from tandem_server.workspace.files import MAX_STORED_BYTES, open_file
 from tandem_server.workspace.git import GitError, git_query
 
 log = logging.getLogger(__name__)
 
 MAX_IGNORE_BYTES = 1 << 17
 FETCH_BYTES = 64 << 20
+# With a larger index, a second query is worth starting before the first has ended.
+LARGE_INDEX_BYTES = 100_000
 # A row of `ls-files --stage --debug`: the blob, and the file's ctime, inode and size.
 STATUS_ROW = re.compile(
-    r" (\w{40}) 0\t[^\0]*\0  ctime: (\d+):(\d+)\n.*\n.*ino: (\d+)\n.*\n  size: (\d+)"
+    r" (.{40}) 0\t[^\0]*+\0  ctime: (.*+)\n.*+\n[^\t]*+\tino: (.*+)\n.*+\n  size: ([0-9]++)"
 )
 UNFILTERED = "!filter !ident !working-tree-encoding"
 UNCONVERTED = "!text !eol !crlf"
 
-# A file's blob, and its ctime, inode and size when git last read it.
-Indexed = tuple[str, int, int, int]
+
+@dataclass(frozen=True)
+class ExactBlobs:
+    """The index's entries whose blob has exactly the bytes that the file had."""
+
+    # Each has a blob, and the file's ctime, inode and size when git last read it. They stay in
+    # git's own words, since parsing the numbers would take longer than all the rest.
+    rows: Collection[str] = ()
+    written_ns: int = 0
+
+    def record_of(self, blob: str, status: os.stat_result) -> FileRecord | None:
+        """Returns a file's record, if the index vouches that git holds its exact bytes."""
+        ctime, inode, size = status.st_ctime_ns, status.st_ino, status.st_size
+        row = f"{blob} {ctime // 10**9}:{ctime % 10**9} {inode & 0xFFFFFFFF} {size}"
+        # A file from the same clock tick as the index may have changed after git read it.
+        if row in self.rows and ctime < self.written_ns and size <= MAX_STORED_BYTES:
+            return status.st_mode, blob, ctime, inode, size
+        return None
 
 
 def read_rules(path: Path) -> IgnoreRules:
@@ -48,7 +69,8 @@ def read_rules(path: Path) -> IgnoreRules:
 class RepositoryPart:
     """The part of a repository that lies in `folder`. Without one, it tracks nothing."""
 
-    def __init__(self, folder: str, workspace: str) -> None:
+    def __init__(self, folder: str, workspace: str, read_ahead: bool = False) -> None:
+        """With `read_ahead`, it starts at once on what `exact_blobs` will need."""
         self.folder = folder
         # Each tracked file's blob, and the folders that lead to those files.
         self.tracked: dict[str, str] = {}
@@ -58,44 +80,46 @@ class RepositoryPart:
         # Its object folder, if snapshots may count on what is in there.
         self.objects: str | None = None
         self._index, self._converts = "", False
+        self._ahead: Future[tuple[int, set[str]]] | None = None
         # The files that all this was read from, each with its stamp at that time.
         self._sources: dict[str, object] = {}
         if any(os.path.lexists(f / ".git") for f in (Path(folder), *Path(folder).parents)):
             try:
-                self._read(workspace)
+                self._read(workspace, read_ahead)
             except GitError as error:
                 log.warning("Snapshots treat %s as a folder without git: %s", folder, error)
 
     def is_stale(self) -> bool:
         return any(stamp_of(path) != version for path, version in self._sources.items())
 
-    def exact_blobs(self) -> set[Indexed]:
-        """Returns the index's entries whose blob has exactly the bytes that the file had."""
+    def exact_blobs(self) -> ExactBlobs:
+        ahead, self._ahead = self._ahead, None
+        if not self.objects:
+            return ExactBlobs()
         try:
-            written_ns = os.stat(self._index).st_mtime_ns
-            plain = set() if self._converts else self._indexed(f"{UNFILTERED} {UNCONVERTED}")
+            written_ns, plain = ahead.result() if ahead else self._unconverted()
             if len(plain) < len(self.tracked) and (rest := self._indexed(UNFILTERED) - plain):
                 # Converting line ends only removes bytes, so a blob of equal size is unconverted.
-                asked = "".join(f"{entry[0]}\n" for entry in rest).encode()
+                asked = "".join(f"{row[:40]}\n" for row in rest).encode()
                 sizes = self._ask("cat-file", "--batch-check", "--buffer", stdin=asked)
                 found = set(sizes.splitlines())
-                plain |= {entry for entry in rest if f"{entry[0]} blob {entry[3]}" in found}
+                plain |= {row for row in rest if f"{row[:40]} blob {row.split()[-1]}" in found}
         except (OSError, GitError) as error:
             log.warning("Snapshots read every file in %s: %s", self.folder, error)
-            return set()
-        # A file from the same clock tick as the index may have changed after git read it.
-        return {entry for entry in plain if entry[1] < written_ns}
+            return ExactBlobs()
+        return ExactBlobs(plain, written_ns)
 
-    def _indexed(self, attributes: str) -> set[Indexed]:
+    def _unconverted(self) -> tuple[int, set[str]]:
+        """Returns the index's time, and its entries that git neither filters nor converts."""
+        written_ns = os.stat(self._index).st_mtime_ns
+        return written_ns, set() if self._converts else self._indexed(f"{UNFILTERED} {UNCONVERTED}")
+
+    def _indexed(self, attributes: str) -> set[str]:
         rows = self._ask("ls-files", "-z", "--stage", "--debug", "--", f":(attr:{attributes})")
         # The rows are matched one by one, since a single long search would block the event loop.
-        found = (row.groups() for row in STATUS_ROW.finditer(rows))
-        return {
-            (blob, int(seconds) * 10**9 + int(nanoseconds), int(inode), int(size))
-            for blob, seconds, nanoseconds, inode, size in found
-        }
+        return {" ".join(row.groups()) for row in STATUS_ROW.finditer(rows)}
 
-    def _read(self, workspace: str) -> None:
+    def _read(self, workspace: str, read_ahead: bool) -> None:
         asked = ("--show-toplevel", "--git-common-dir", "--git-path", "index")
         found = self._ask("rev-parse", "--path-format=absolute", *asked).split("\n")
         top, common, self._index = Path(found[0]), found[1], found[2]
@@ -107,6 +131,15 @@ class RepositoryPart:
         rows = (row.partition("\n") for row in self._ask("config", "--list", "-z").split("\0"))
         config = {name: value for name, _, value in rows}
         self._converts = config.get("core.autocrlf", "false").lower() != "false"
+        # A command can delete a nested repository's data along with its files.
+        data = Path(common)
+        lasts = data.is_relative_to(Path(workspace, ".git")) or not data.is_relative_to(workspace)
+        objects = f"{common}/objects" if lasts and "extensions.objectformat" not in config else None
+        with suppress(OSError):
+            if read_ahead and objects and os.stat(self._index).st_size > LARGE_INDEX_BYTES:
+                worker = ThreadPoolExecutor(1, "index")
+                self._ahead = worker.submit(self._unconverted)
+                worker.shutdown(wait=False)
 
         prefix = os.path.join(self.folder, "")
         listed = self._ask("ls-files", "-z", "--stage").split("\0")[:-1]
@@ -128,11 +161,7 @@ class RepositoryPart:
                 rules = DEFAULT_RULES
                 break
             rules, top = rules_inside(rules, name), top / name
-        self.rules = rules
-        # A command can delete a nested repository's data along with its files.
-        data = Path(common)
-        if data.is_relative_to(Path(workspace, ".git")) or not data.is_relative_to(workspace):
-            self.objects = None if "extensions.objectformat" in config else f"{common}/objects"
+        self.rules, self.objects = rules, objects
 
     def _rules_in(self, path: Path) -> IgnoreRules:
         self._sources[str(path)] = stamp_of(str(path))

@@ -12,6 +12,7 @@ from typing import Literal
 from tandem_server.core.checkpoints import FileEntry
 from tandem_server.core.errors import FileError, StorageError, TandemError
 from tandem_server.workspace.checkpoints.changes import PathChange, TurnChanges
+from tandem_server.workspace.checkpoints.scanner import LIST
 from tandem_server.workspace.checkpoints.store import UNREACHED, Store, is_folder, object_id
 from tandem_server.workspace.files import (
     MAX_FILE_BYTES,
@@ -25,7 +26,6 @@ from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import Write, write_all
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def entry_of(snapshot: Snapshot | None) -> FileEntry | None:

@@ -11,9 +11,9 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from tandem_server.core.boundaries import READ_ONLY_NAMES, UNREADABLE_NAMES, Boundaries
 from tandem_server.core.errors import FileError
@@ -25,7 +25,7 @@ from tandem_server.workspace.checkpoints.coverage import (
     rules_inside,
 )
 from tandem_server.workspace.checkpoints.history import ChangeRow, FileRecord, Listing
-from tandem_server.workspace.checkpoints.repository import Indexed, RepositoryPart, read_rules
+from tandem_server.workspace.checkpoints.repository import ExactBlobs, RepositoryPart, read_rules
 from tandem_server.workspace.checkpoints.store import BLOCK_BYTES, LEFT_OUT, Store, object_id
 from tandem_server.workspace.checkpoints.watcher import Dirty, Watcher
 from tandem_server.workspace.files import MAX_STORED_BYTES, open_folder, take_snapshot
@@ -43,6 +43,7 @@ COARSE_TICK_NS = 2_000_000_000
 ALWAYS_COPIED_BYTES = 200 * BLOCK_BYTES
 # A larger file that the index does not vouch for is probably filtered, as by Git LFS.
 MAX_COMPARED_BYTES = 1 << 20
+LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def hidden_paths(root: str, boundaries: Boundaries) -> set[str]:
@@ -52,8 +53,7 @@ def hidden_paths(root: str, boundaries: Boundaries) -> set[str]:
     return {path.casefold() for path in paths}
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     """What decides whether the names in a folder are covered."""
 
     repository: RepositoryPart
@@ -116,6 +116,7 @@ class Scanner:
         dirty = self.watcher.take()
         if (hidden, identity) != (self._hidden, self._identity):
             self._hidden, self._identity, dirty = hidden, identity, None
+        self._beside_hidden = {path.rpartition("/")[0] or "/" for path in hidden}
         linked = set(self._linked)
         if dirty is not None:
             self._scan_names(self._widened(dirty))
@@ -147,7 +148,7 @@ class Scanner:
                 paths.update(path for path, _ in old.tracked.items() ^ new.tracked.items())
                 for path, scope in self._scopes.items():
                     if scope.repository is old:
-                        self._scopes[path] = replace(scope, repository=new)
+                        self._scopes[path] = scope._replace(repository=new)
         if self._root in subtrees:
             return None
         for path in paths | subtrees:
@@ -161,7 +162,7 @@ class Scanner:
         # Folders to list whole: each with its parent's scope, and whether it was left out before.
         self._queue: deque[tuple[str, _Scope | None, bool]] = deque()
         self._unread: dict[str, _Unread] = {}
-        self._exact: dict[RepositoryPart, set[Indexed]] = {}
+        self._exact: dict[RepositoryPart, ExactBlobs] = {}
         self._revealed: set[str] = set()
         self._listed: set[str] = set()
         self._counts: Counter[str | None] = Counter()
@@ -181,27 +182,31 @@ class Scanner:
         self._unread, self._exact, self._listed = {}, {}, set()
 
     def _drain(self) -> None:
-        """Lists each folder in the queue."""
-        while self._queue:
-            self._check_stop()
-            path, outer, revealed = self._queue.popleft()
-            if revealed:
-                self._revealed.add(path)
-            try:
-                with open_folder(Path(path)) as passed:
-                    descriptor = os.open(".", os.O_RDONLY, dir_fd=passed)
-            except OSError as error:
-                if outer is None:
-                    raise
-                gone = isinstance(error, FileNotFoundError)
-                self._set(
-                    *os.path.split(path), None if gone else (LEFT_OUT, "unreadable", 1, 0, -1)
-                )
-                continue
-            try:
-                self._list(path, descriptor, outer)
-            finally:
-                os.close(descriptor)
+        """Lists each folder in the queue. Siblings come in a row, and share their open parent."""
+        opened, passed = None, -1
+        with ExitStack() as stack:
+            while self._queue:
+                self._check_stop()
+                path, outer, revealed = self._queue.popleft()
+                parent, name = os.path.split(path)
+                if revealed:
+                    self._revealed.add(path)
+                try:
+                    if parent != opened:
+                        opened = None
+                        stack.close()
+                        passed, opened = stack.enter_context(open_folder(Path(parent))), parent
+                    descriptor = os.open(name or ".", LIST, dir_fd=passed)
+                except OSError as error:
+                    if outer is None:
+                        raise
+                    gone = isinstance(error, FileNotFoundError)
+                    self._set(parent, name, None if gone else (LEFT_OUT, "unreadable", 1, 0, -1))
+                    continue
+                try:
+                    self._list(path, descriptor, outer)
+                finally:
+                    os.close(descriptor)
 
     def _list(self, path: str, descriptor: int, outer: _Scope | None) -> None:
         """Decides whether an open folder is covered, and by which rules, and visits its names."""
@@ -236,14 +241,15 @@ class Scanner:
             return
         if outer is None or ".git" in names:
             if (repository := self._repositories.get(path)) is None or repository.is_stale():
-                repository = self._repositories[path] = RepositoryPart(path, self._root)
+                repository = RepositoryPart(path, self._root, read_ahead=not self._records)
+                self._repositories[path] = repository
             scope = _Scope(repository, repository.rules)
         else:
-            scope = replace(outer, branch=branch)
+            scope = outer if branch == outer.branch else outer._replace(branch=branch)
         if objects := scope.repository.objects:
             self.sources.add(objects)
         if ".gitignore" in names:
-            scope = replace(scope, rules=scope.rules + read_rules(Path(path, ".gitignore")))
+            scope = scope._replace(rules=scope.rules + read_rules(Path(path, ".gitignore")))
         self._scopes[path] = scope
         self._listed.add(path)
         self._visit(path, descriptor, names | self.listing.setdefault(path, {}).keys())
@@ -256,7 +262,8 @@ class Scanner:
             os.path.join(folder, ""),
         )
         repository, hidden, unread = scope.repository, self._hidden, self._unread
-        is_first = not self._records and len(repository.tracked) * BLOCK_BYTES > ALWAYS_COPIED_BYTES
+        if not self._records and len(repository.tracked) * BLOCK_BYTES > ALWAYS_COPIED_BYTES:
+            names = self._record_unchanged(folder, descriptor, names)
         for name in names:
             path, old = prefix + name, entries.get(name)
             if name[0] == "." and STAGED.fullmatch(name):
@@ -276,7 +283,7 @@ class Scanner:
             elif ignored and not (is_folder and path in repository.parents):
                 self._set(folder, name, _left_out("ignored", status))
             elif is_folder:
-                inner = replace(scope, rules=rules_inside(scope.rules, name), ignored=ignored)
+                inner = _Scope(repository, rules_inside(scope.rules, name), ignored, scope.branch)
                 was_left_out = bool(old and old[0] == LEFT_OUT and old[4] < 0)
                 self._queue.append((path, inner, was_left_out or folder in self._revealed))
             else:
@@ -284,25 +291,40 @@ class Scanner:
                     self._linked.add(path)
                 elif self._linked:
                     self._linked.discard(path)
-                if old and self._stands(path, old, status, blob, repository):
-                    continue
-                # In a first look, most files end here, and their status need not be kept.
-                if is_first and blob and (known := self._in_git(repository, blob, status)):
-                    entries[name] = known
-                else:
+                if not (old and self._stands(path, old, status, blob, repository)):
                     unread[path] = (folder, name, status, repository)
 
-    def _in_git(
-        self, repository: RepositoryPart, blob: str, status: os.stat_result
-    ) -> FileRecord | None:
-        """Returns the file's entry, if the index vouches that git holds its exact bytes."""
-        if (exact := self._exact.get(repository)) is None:
-            exact = repository.exact_blobs() if repository.objects else set()
-            self._exact[repository] = exact
-        ctime, inode, size = status.st_ctime_ns, status.st_ino, status.st_size
-        if size <= MAX_STORED_BYTES and (blob, ctime, inode & 0xFFFFFFFF, size) in exact:
-            return status.st_mode, blob, ctime, inode, size
-        return None
+    def _record_unchanged(
+        self, folder: str, descriptor: int, names: Iterable[str]
+    ) -> Iterable[str]:
+        """Records the ordinary files that git holds, and returns the other names.
+
+        In the first scan of a large repository nearly every file ends here, so the loop is lean.
+        """
+        repository = self._scopes[folder].repository
+        exact = self._exact_blobs(repository)
+        if not exact.rows or folder.casefold() in self._beside_hidden:
+            return names
+        entries, prefix, others = self.listing[folder], os.path.join(folder, ""), []
+        blob_of, record_of, lstat = repository.tracked.get, exact.record_of, os.lstat
+        for name in names:
+            if name[0] != "." and (blob := blob_of(prefix + name)):
+                try:
+                    status = lstat(name, dir_fd=descriptor)
+                except OSError:
+                    others.append(name)
+                    continue
+                known = record_of(blob, status)
+                if known and status.st_nlink == 1 and not stat.S_ISDIR(known[0]):
+                    entries[name] = known
+                    continue
+            others.append(name)
+        return others
+
+    def _exact_blobs(self, repository: RepositoryPart) -> ExactBlobs:
+        if repository not in self._exact:
+            self._exact[repository] = repository.exact_blobs()
+        return self._exact[repository]
 
     def _stands(
         self,
@@ -335,7 +357,7 @@ class Scanner:
                 self._set(folder, name, _left_out("large", status))
                 continue
             if many and blob and repository.objects:
-                if known := self._in_git(repository, blob, status):
+                if known := self._exact_blobs(repository).record_of(blob, status):
                     self._set(folder, name, known)
                     continue
                 # Its times may be all that differs, as in a repository that was copied here.
