@@ -8,7 +8,7 @@ import secrets
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Literal
@@ -20,8 +20,14 @@ from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFile
 from tandem_server.core.errors import FileError
 from tandem_server.core.files import stamp_of
 from tandem_server.workspace.checkpoints.coverage import format_paths, with_reasons
-from tandem_server.workspace.checkpoints.history import FileRecord, lines_between
+from tandem_server.workspace.checkpoints.history import (
+    FileRecord,
+    ignored_content,
+    lines_between,
+    public_entry,
+)
 from tandem_server.workspace.checkpoints.store import (
+    LEFT_OUT,
     UNREACHED,
     Store,
     Trees,
@@ -33,6 +39,7 @@ from tandem_server.workspace.files import open_folder, take_snapshot
 from tandem_server.workspace.git import GitError, git
 from tandem_server.workspace.text import printable
 
+IGNORED = FileEntry(LEFT_OUT, "ignored")
 NO_END = (
     "No snapshot followed a command, so what it changed is not known: "
     "check with `git status` or by hand."
@@ -50,9 +57,11 @@ class PathChange:
     edited: bool
     # Someone else changed the file between two of the turn's changes to it.
     shared: bool = False
+    # A command changed it, and it is an ignored file. The store may lack a side's content.
+    ignored: bool = False
 
     def reverse(self) -> "PathChange":
-        return PathChange(self.path, self.new, self.old, self.edited, self.shared)
+        return replace(self, old=self.new, new=self.old)
 
 
 @dataclass
@@ -75,8 +84,12 @@ class TurnChanges:
             self.uncovered.append(sentence)
 
 
-def turn_changes(store: Store, files: TurnFiles) -> TurnChanges:
-    """Works out what a turn changed, from its edits and the snapshots around its commands."""
+def turn_changes(store: Store, files: TurnFiles, *, for_undo: bool = False) -> TurnChanges:
+    """Works out what a turn changed, from its edits and the snapshots around its commands.
+
+    What commands did to small ignored files is among the changes only `for_undo`. Such files often
+    hold secrets, so their contents must never be shown.
+    """
     result = TurnChanges()
     lost: dict[str, dict[str, None]] = defaultdict(dict)
     for edit in files.edits:
@@ -88,13 +101,19 @@ def turn_changes(store: Store, files: TurnFiles) -> TurnChanges:
 
     is_format_1 = files.before and files.before.tree
     histories: dict[Path, list[PathChange]] = defaultdict(list)
-    for step in (_steps_of_trees if is_format_1 else _steps)(store, files, result):
+    for step in (
+        _steps_of_trees(store, files, result)
+        if is_format_1
+        else _steps(store, files, result, for_undo)
+    ):
         if not any(str(step.path) in paths for paths in lost.values()):
             histories[step.path].append(step)
 
     missed, added = {}, {}
     for path, steps in sorted(histories.items()):
         change = _joined(steps)
+        if any(step.ignored for step in steps):
+            change = _of_ignored_file(store, change, any(step.edited for step in steps))
         if gap := next((side for side in (change.old, change.new) if is_left_out(side)), None):
             if gap.id == "protected":
                 # A command may make git data, and the sandbox makes and removes placeholders.
@@ -126,18 +145,30 @@ def _joined(steps: list[PathChange]) -> PathChange:
     return PathChange(steps[0].path, steps[0].old, steps[-1].new, edited, _is_broken(steps))
 
 
+def _of_ignored_file(store: Store, change: PathChange, was_edited: bool) -> PathChange:
+    """Leaves out an ignored file of which there is no copy, or which commands alone have made."""
+    old, new = change.old, change.new
+    if old is None and not was_edited:
+        return replace(change, new=new and IGNORED)
+    if old and old != new and old.id and not (is_left_out(old) or store.has(old.id)):
+        return replace(change, old=IGNORED)
+    return replace(change, ignored=True)
+
+
 def _is_broken(steps: list[PathChange]) -> bool:
     """Tells whether a step starts from something other than what the one before it left."""
     return any(one.new != other.old for one, other in pairwise(steps))
 
 
-def _steps(store: Store, files: TurnFiles, result: TurnChanges) -> Iterator[PathChange]:
+def _steps(
+    store: Store, files: TurnFiles, result: TurnChanges, for_undo: bool
+) -> Iterator[PathChange]:
     """Yields each single change, in the order in which they were made."""
     done = 0
     for index, span in enumerate(files.spans):
         yield from map(_of_edit, files.edits[done : span.edits_before])
         done = span.edits_before
-        steps = list(_of_span(store, span, result))
+        steps = list(_of_span(store, span, result, for_undo))
         ends = span.before, span.after
         if any(map(_changes_a_file, steps)) or not all(each and each.history for each in ends):
             result.spans.append(index)
@@ -154,7 +185,7 @@ def _of_edit(edit: EditedFile) -> PathChange:
     return PathChange(Path(edit.path), edit.before, edit.after, True)
 
 
-def _of_span(store: Store, span: Span, result: TurnChanges) -> Iterator[PathChange]:
+def _of_span(store: Store, span: Span, result: TurnChanges, for_undo: bool) -> Iterator[PathChange]:
     before, after, lines = span.before, span.after, None
     if before.history and (after is None or after.history == before.history):
         lines = lines_between(store, before, after)
@@ -163,7 +194,9 @@ def _of_span(store: Store, span: Span, result: TurnChanges) -> Iterator[PathChan
         result.lose([before.root], failure or NO_END)
     for line in lines or ():
         for path, old, new in line.get("changes", ()):
-            yield PathChange(Path(path), _entry(old), _entry(new), False)
+            was, now = (ignored_content(side) if for_undo else None for side in (old, new))
+            sides = was or _entry(old), now or _entry(new)
+            yield PathChange(Path(path), *sides, edited=False, ignored=bool(was or now))
         if later := line.get("after_crash"):
             result.uncovered.append(
                 f"Changed after the daemon had stopped: {format_paths(later, before.root)}."
@@ -171,7 +204,7 @@ def _of_span(store: Store, span: Span, result: TurnChanges) -> Iterator[PathChan
 
 
 def _entry(known: FileRecord | None) -> FileEntry | None:
-    return FileEntry(known[0], known[1]) if known else None
+    return public_entry(known) if known else None
 
 
 def _steps_of_trees(store: Store, files: TurnFiles, result: TurnChanges) -> Iterator[PathChange]:

@@ -9,7 +9,8 @@ has changed, and it opens the rule files itself. `pathspec` 1.1 disagrees with g
 import fnmatch
 import os
 import re
-from collections import defaultdict
+import stat
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,6 +22,14 @@ from tandem_server.workspace.files import MAX_STORED_BYTES
 from tandem_server.workspace.text import printable
 
 NAMES_SHOWN = 8
+MAX_IGNORED_BYTES = 1 << 20
+# An ignored file counts for at least this much, so that a heap of tiny ones takes little time.
+MIN_IGNORED_BYTES = 16 << 10
+# Ignored files with these names are logs, build output or the litter of tools.
+GENERATED = re.compile(
+    r"\.(log(\.\d+)?|o|obj|a|lo|d|so|dylib|dll|exe|py[cod]|class|beam|elc|map|tsbuildinfo|aux"
+    r"|gcda|gcno|pid|tmp|sw[op]|\w*cache|coverage|DS_Store)$"
+)
 REASONS = {
     "bulk": "more data than a snapshot copies",
     "crowded": "more untracked files than a snapshot lists",
@@ -40,6 +49,7 @@ class SnapshotLimits:
 
     tracked_bytes: int = 512 << 20
     untracked_bytes: int = 256 << 20
+    ignored_bytes: int = 4 << 20
     # This limits the entries, at any depth, of one folder that holds no tracked file. All such
     # folders together get five times as many.
     untracked_entries: int = 100_000
@@ -68,6 +78,29 @@ def fair_share(sizes: Mapping[str, int], budget: int, start: int = 0) -> list[st
 
 def _smallest(sizes: Mapping[str, int], budget: int) -> list[str]:
     return [p for p in sorted(sizes, key=sizes.__getitem__) if (budget := budget - sizes[p]) >= 0]
+
+
+def may_be_handwritten(name: str, status: os.stat_result) -> bool:
+    """Tells whether an ignored file is worth a copy, as `.env` is and a log is not."""
+    # A write through another hard link gives no event, so the copy could be out of date.
+    is_plain = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+    is_small = status.st_size <= MAX_IGNORED_BYTES
+    return (is_plain or stat.S_ISLNK(status.st_mode)) and is_small and not GENERATED.search(name)
+
+
+def ignored_to_copy(sizes: Mapping[str, int], budget: int) -> set[str]:
+    """Returns the ignored files to copy within `budget`, the shallowest first.
+
+    At one depth, files with few of their type beside them come first, since output comes in heaps.
+    """
+    kinds = {path: (os.path.dirname(path), os.path.splitext(path)[1]) for path in sizes}
+    alike = Counter(kinds.values())
+    chosen = set()
+    for path in sorted(sizes, key=lambda p: (p.count("/"), alike[kinds[p]], sizes[p], p)):
+        if (cost := max(sizes[path], MIN_IGNORED_BYTES)) <= budget:
+            budget -= cost
+            chosen.add(path)
+    return chosen
 
 
 def format_paths(paths: Iterable[str], root: str) -> str:

@@ -18,9 +18,15 @@ from typing import TypedDict, cast
 
 import orjson
 
-from tandem_server.core.checkpoints import Checkpoint
+from tandem_server.core.checkpoints import Checkpoint, FileEntry
 from tandem_server.core.errors import StorageError
-from tandem_server.workspace.checkpoints.store import Store, is_folder, missing_part, object_id
+from tandem_server.workspace.checkpoints.store import (
+    LEFT_OUT,
+    Store,
+    is_folder,
+    missing_part,
+    object_id,
+)
 
 # A history starts anew once its changes take this much more room than its first line.
 SLACK_BYTES = 4 << 20
@@ -28,6 +34,8 @@ SLACK_BYTES = 4 << 20
 # The mode, the blob, the ctime, the inode and the size. A folder has no blob and a size of -1.
 # A path that is left out has the mode LEFT_OUT, and the reason in place of a blob. A ctime is
 # negative if the file was read so soon after a write that another might not change it.
+# An ignored file that was read is left out all the same, so that no diff or export shows it. Its
+# reason is followed by its mode and blob, which only undo looks at.
 FileRecord = tuple[int, str, int, int, int]
 # The records of all files, by folder and then by name.
 Listing = dict[str, dict[str, FileRecord]]
@@ -47,6 +55,24 @@ class HistoryLine(TypedDict, total=False):
     # A line with this key ends the commands that were running when a daemon was killed. It lists
     # the paths that changed after that.
     after_crash: list[str]
+
+
+def as_ignored(known: FileRecord) -> FileRecord:
+    """Returns the record of an ignored file that was read."""
+    return LEFT_OUT, f"ignored {known[0]:o} {known[1]}", *known[2:]
+
+
+def ignored_content(known: FileRecord | None) -> FileEntry | None:
+    """Returns the mode and blob of an ignored file that was read, and None for anything else."""
+    if not (known and known[1].startswith("ignored ")):
+        return None
+    _, mode, blob = known[1].split()
+    return FileEntry(int(mode, 8), blob)
+
+
+def public_entry(known: FileRecord) -> FileEntry:
+    """Returns a record's mode and its blob or reason, with nothing of an ignored file's content."""
+    return FileEntry(known[0], known[1].partition(" ")[0])
 
 
 def prefix_of(store: Store, root: str) -> str:
@@ -234,14 +260,18 @@ def _add_needed(needed: set[str], history: Path, ranges: list[tuple[int, float]]
     fresh: dict[str, str] = {}
     for offset, line in read_lines(history, 0):
         for folder, entries in line.get("listing", {}).items():
-            fresh |= {os.path.join(folder, name): known[1] for name, known in entries.items()}
-        fresh |= {path: new[1] if new else "" for path, _, new in rows_of(line)}
+            fresh |= {os.path.join(folder, name): _blob(known) for name, known in entries.items()}
+        fresh |= {path: _blob(new) if new else "" for path, _, new in rows_of(line)}
         while ranges and ranges[-1][1] < offset:
             ranges.pop()
         if ranges and ranges[-1][0] <= offset:
             needed.update(fresh.values())
             fresh = {}
     needed.update(fresh.values())
+
+
+def _blob(known: FileRecord) -> str:
+    return known[1].rpartition(" ")[2]
 
 
 def _named_by_refs(store: Store) -> set[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import Checkpoint, FileEntry, TurnFiles
 from tandem_server.workspace.checkpoints.coverage import SnapshotLimits, with_reasons
-from tandem_server.workspace.checkpoints.history import listing_at
+from tandem_server.workspace.checkpoints.history import listing_at, public_entry
 from tandem_server.workspace.checkpoints.monitor import Monitor
 from tandem_server.workspace.checkpoints.repository import RepositoryPart, fetch_blobs
 from tandem_server.workspace.checkpoints.scanner import hidden_paths
@@ -51,7 +51,7 @@ def _recorded_listing(store: Store, checkpoint: Checkpoint) -> Listing:
     lost = {
         path: FileEntry(LEFT_OUT, "lost") for path, row in files.items() if not store.has(row[1])
     }
-    return {path: lost.get(path) or FileEntry(*row[:2]) for path, row in rows.items()}
+    return {path: lost.get(path) or public_entry(row) for path, row in rows.items()}
 
 
 def listing_of(store: Store, checkpoint: Checkpoint) -> Listing:
@@ -81,7 +81,7 @@ def before_edits(turn: TurnFiles, all_edits: bool) -> Listing:
 def present_listing(root: Path, boundaries: Boundaries) -> Iterator[tuple[Store, Listing]]:
     """Yields the folder's files as they are now, and a temporary store with their contents."""
     with tempfile.TemporaryDirectory() as folder, (store := Store(Path(folder))).locked():
-        monitor = Monitor(store, str(root), SnapshotLimits(), lambda: False)
+        monitor = Monitor(store, str(root), SnapshotLimits(ignored_bytes=0), lambda: False)
         monitor.hidden = hidden_paths(str(root), boundaries)
         with closing(monitor):
             yield store, listing_of(store, monitor.scan())

@@ -171,6 +171,7 @@ class Restoration:
         intents: Path | None = None,
     ) -> RestoreResult:
         steps = self._steps()
+        self._store_replaced(store)
         # Both sides must be in the store, since the old one is put back after a failure.
         names = {entry.id: path for path, *sides in steps for entry in sides if entry and entry.id}
         for name, path in names.items():
@@ -189,6 +190,15 @@ class Restoration:
             uncovered=found.uncovered,
             unrestored=list(map(printable, found.unrestored)),
         )
+
+    def _store_replaced(self, store: Store) -> None:
+        """Stores the ignored files that are about to be replaced, which snapshots may only hash."""
+        for path, change in self._chosen.items():
+            if change.ignored and change.old and change.old.id and not store.has(change.old.id):
+                with file_errors(str(path)), open_folder(path.parent) as folder:
+                    snapshot = take_snapshot(folder, path, MAX_STORED_BYTES)
+                if snapshot:
+                    store.put(snapshot.data)
 
     def _choose(self, change: PathChange) -> None:
         path, now = change.path, self._now(change.path)

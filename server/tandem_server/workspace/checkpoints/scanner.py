@@ -22,9 +22,18 @@ from tandem_server.workspace.checkpoints.coverage import (
     SnapshotLimits,
     fair_share,
     ignore_matcher,
+    ignored_to_copy,
+    may_be_handwritten,
     rules_inside,
 )
-from tandem_server.workspace.checkpoints.history import ChangeRow, FileRecord, Listing
+from tandem_server.workspace.checkpoints.history import (
+    ChangeRow,
+    FileRecord,
+    Listing,
+    as_ignored,
+    ignored_content,
+    public_entry,
+)
 from tandem_server.workspace.checkpoints.repository import ExactBlobs, RepositoryPart, read_rules
 from tandem_server.workspace.checkpoints.store import BLOCK_BYTES, LEFT_OUT, Store, object_id
 from tandem_server.workspace.checkpoints.watcher import Dirty, Watcher
@@ -162,6 +171,7 @@ class Scanner:
         # Folders to list whole: each with its parent's scope, and whether it was left out before.
         self._queue: deque[tuple[str, _Scope | None, bool]] = deque()
         self._unread: dict[str, _Unread] = {}
+        self._ignored: dict[str, _Unread] = {}
         self._exact: dict[RepositoryPart, ExactBlobs] = {}
         self._revealed: set[str] = set()
         self._listed: set[str] = set()
@@ -179,7 +189,8 @@ class Scanner:
                     self._visit(folder, descriptor, names)
                 self._drain()
         self._store_contents()
-        self._unread, self._exact, self._listed = {}, {}, set()
+        self._store_ignored()
+        self._unread, self._ignored, self._exact, self._listed = {}, {}, {}, set()
 
     def _drain(self) -> None:
         """Lists each folder in the queue. Siblings come in a row, and share their open parent."""
@@ -281,7 +292,10 @@ class Scanner:
             if path.casefold() in hidden or (name[0] == "." and name.casefold() in PROTECTED_NAMES):
                 self._set(folder, name, (LEFT_OUT, "protected", 0, status.st_ino, -1))
             elif ignored and not (is_folder and path in repository.parents):
-                self._set(folder, name, _left_out("ignored", status))
+                if not is_folder and (may_be_handwritten(name, status) or ignored_content(old)):
+                    self._ignored[path] = (folder, name, status, repository)
+                else:
+                    self._set(folder, name, _left_out("ignored", status))
             elif is_folder:
                 inner = _Scope(repository, rules_inside(scope.rules, name), ignored, scope.branch)
                 was_left_out = bool(old and old[0] == LEFT_OUT and old[4] < 0)
@@ -361,7 +375,7 @@ class Scanner:
                     self._set(folder, name, known)
                     continue
                 # Its times may be all that differs, as in a repository that was copied here.
-                known = self._read(path, keep=False) if size <= MAX_COMPARED_BYTES else None
+                known = self._read(path, status, keep=False) if size <= MAX_COMPARED_BYTES else None
                 if known and known[1] == blob:
                     self._set(folder, name, known)
                     continue
@@ -373,16 +387,38 @@ class Scanner:
             for path in sizes[tracked]:
                 folder, name, status, _ = unread[path]
                 skipped = _left_out("excess" if tracked else "bulk", status)
-                self._set(folder, name, self._read(path, keep=True) if path in chosen else skipped)
+                known = self._read(path, status, keep=True) if path in chosen else skipped
+                self._set(folder, name, known)
 
-    def _read(self, path: str, keep: bool) -> FileRecord | None:
+    def _store_ignored(self) -> None:
+        """Stores the small ignored files that a person may have written, on their own budget."""
+        sizes = {
+            path: status.st_size
+            for path, (_, name, status, _) in self._ignored.items()
+            if may_be_handwritten(name, status)
+        }
+        chosen = ignored_to_copy(sizes, self._limits.ignored_bytes)
+        for path, (folder, name, status, _) in self._ignored.items():
+            old, new = self.listing[folder].get(name), _left_out("ignored", status)
+            content = ignored_content(old)
+            is_stored = bool(content and self._store.has(content.id))
+            if old and content and old[2:] == new[2:] and (is_stored or path not in chosen):
+                continue
+            # To put a copy back, undo must recognise what has replaced it, but need not store that.
+            if path in chosen or (is_stored and status.st_size <= MAX_STORED_BYTES):
+                if (known := self._read(path, status, keep=path in chosen)) is None:
+                    self._set(folder, name, None)
+                    continue
+                new = new if known[0] == LEFT_OUT else as_ignored(known)
+            self._set(folder, name, new)
+
+    def _read(self, path: str, status: os.stat_result, keep: bool) -> FileRecord | None:
         self._check_stop()
-        folder, _, status, _ = self._unread[path]
         tick = FINE_TICK_NS if status.st_ctime_ns % 10_000_000 else COARSE_TICK_NS
         ctime = status.st_ctime_ns * (1 if time.time_ns() - status.st_ctime_ns > tick else -1)
         known: FileRecord | None = _left_out("unreadable", status)
         snapshot = None
-        with suppress(OSError, FileError), open_folder(Path(folder)) as descriptor:
+        with suppress(OSError, FileError), open_folder(Path(path).parent) as descriptor:
             snapshot, known = take_snapshot(descriptor, Path(path), MAX_STORED_BYTES), None
         if snapshot is None:
             return known
@@ -398,7 +434,10 @@ class Scanner:
             return
         path = os.path.join(folder, name)
         self._note_gap(path, new)
-        if old and new and LEFT_OUT in (old[0], new[0]):
+        both_read = ignored_content(old) and ignored_content(new)
+        if old and new and both_read:
+            quiet |= old[1] == new[1]
+        elif old and new and LEFT_OUT in (old[0], new[0]):
             quiet |= (abs(old[2]), *old[3:]) == (abs(new[2]), *new[3:]) or new[1] == "protected"
         if path in self.listing and not (new and stat.S_ISDIR(new[0])):
             # What is in a folder that is now left out has not been deleted.
@@ -430,7 +469,8 @@ class Scanner:
                 self._set(folder, name, None, quiet)
 
     def _note_gap(self, path: str, known: FileRecord | None) -> None:
-        if known and known[0] == LEFT_OUT and known[1] not in ("ignored", "protected", "special"):
+        expected = ("ignored", "protected", "special")
+        if known and known[0] == LEFT_OUT and public_entry(known).id not in expected:
             self.has_new_gaps |= self.gaps.get(path) != known[1]
             self.gaps[path] = known[1]
         elif self.gaps.pop(path, None):

@@ -147,7 +147,7 @@ class Checkpoints:
             async with self._reverting, self.claimed([str(each.path) for each in found.changes]):
                 return await asyncio.to_thread(work)
 
-        found = await asyncio.to_thread(turn_changes, self.store, files)
+        found = await asyncio.to_thread(turn_changes, self.store, files, for_undo=True)
         return await asyncio.shield(in_turn())
 
     @asynccontextmanager

@@ -63,10 +63,10 @@ async def test_an_edit_that_a_kill_left_unconfirmed_is_undone(
 async def test_undo_spares_a_save_between_commands_and_names_what_it_cannot_restore(
     tandem, thread, model, project
 ):
-    (project / ".gitignore").write_text("local.db\n")
-    (project / "local.db").write_text("old\n")
+    (project / ".gitignore").write_text("run.log\n")
+    (project / "run.log").write_text("old\n")
     start, answer = contents(project), text("Done.").held()
-    model.queue(shell("echo new | tee local.db made"), answer)
+    model.queue(shell("echo new | tee run.log made"), answer)
     await thread.start_turn("Go")
     await answer.reached()
     (project / "README.md").write_text("mine\n")
@@ -75,8 +75,8 @@ async def test_undo_spares_a_save_between_commands_and_names_what_it_cannot_rest
 
     undone = await tandem.cli("undo", thread.id, "--yes")
     assert undone.code == 1 and "Undid" not in undone.stdout
-    assert "Could not restore:\n  local.db" in undone.stderr
-    assert contents(project) == start | {"README.md": "mine\n", "local.db": "new\n"}
+    assert "Could not restore:\n  run.log" in undone.stderr
+    assert contents(project) == start | {"README.md": "mine\n", "run.log": "new\n"}
     assert "MiB of snapshots" in (await tandem.cli("doctor")).stdout
 
     project.rename(project.with_name("moved"))

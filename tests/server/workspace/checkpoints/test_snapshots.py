@@ -14,8 +14,9 @@ from inotify_simple import INotify
 from support.watching import git
 from tandem_server.core.errors import StorageError
 from tandem_server.workspace.checkpoints import scanner
-from tandem_server.workspace.checkpoints.coverage import SnapshotLimits
-from tandem_server.workspace.checkpoints.store import object_id
+from tandem_server.workspace.checkpoints.coverage import MIN_IGNORED_BYTES, SnapshotLimits
+from tandem_server.workspace.checkpoints.listing import listing_of
+from tandem_server.workspace.checkpoints.store import LEFT_OUT, object_id
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It is about inotify.")
 
@@ -50,6 +51,65 @@ async def test_what_is_not_covered_is_said_once_beforehand_and_named_by_undo(ben
         "Changed by the turn: a.log (ignored); big (over 100 MiB).",
         "Made by the turn: c.log (ignored).",
     ]
+
+
+IGNORED = """
+    printf '*.env\\n*.json\\n*.log\\n*.bin\\n' > .gitignore; mkdir api
+    echo KEY=mine > my.env; chmod 600 my.env; echo mine > api/local.json; ln -s ../my.env api/link.env
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "names"),
+    [
+        (["cp README.md my.env"], ["my.env"]),
+        (["git clean -qfdx"], [".gitignore", "api/link.env", "api/local.json", "my.env"]),
+        (["head -c 2000000 /dev/zero > my.env"], ["my.env"]),
+        (["echo 1 > my.env", "rm my.env", "echo 2 > my.env"], ["my.env"]),
+        (["echo 1 > my.env", "*** Update File: my.env\n@@\n-1\n+2"], ["my.env"]),
+        (["echo 1 > my.env; rm .gitignore"], [".gitignore", "my.env"]),
+        (["rm my.env; touch api/local.json"], ["my.env"]),
+    ],
+)
+async def test_small_ignored_files_come_back_and_are_in_no_diff(repo, steps, names):
+    repo.sh(IGNORED)
+    start = repo.state()
+    files = await repo.turn(*steps)
+    end = repo.state()
+    await repo.checkpoints.drop("other")
+    assert "mine" not in await repo.diff(files)
+    listed = listing_of(repo.checkpoints.store, files.before)
+    assert listed[repo.root / "my.env"] == (LEFT_OUT, "ignored")
+    undone = await repo.revert(files, others="revert")
+    assert (repo.lists(undone), undone.uncovered) == ((True, [], names, []), [])
+    assert repo.state() == start
+    await repo.revert(files, redo=True, others="revert")
+    assert repo.state() == end
+
+
+async def test_an_ignored_file_that_the_person_has_changed_since_is_a_conflict(bench):
+    bench.sh(IGNORED)
+    files = await bench.turn("echo theirs > my.env; echo new > new.json")
+    bench.sh("echo later > my.env")
+    undone = await bench.revert(files, others="revert")
+    assert bench.lists(undone) == (False, [], ["my.env"], ["my.env"])
+    assert undone.uncovered == ["Made by the turn: new.json (ignored)."]
+
+
+async def test_ignored_output_is_copied_last_and_within_its_budget(bench_with):
+    bench = bench_with(limits=SnapshotLimits(ignored_bytes=4 * MIN_IGNORED_BYTES))
+    bench.sh(IGNORED)
+    bench.sh("""
+        echo LOG > a.log; yes LARGE | head -c 1100000 > a.bin; mkdir api/deep
+        for n in $(seq 20); do echo HEAP$n > api/$n.bin; done; echo DEEP > api/deep/a.json
+    """)
+    await settled(bench.root / "api/deep")
+    await bench.turn("true")
+    await bench.checkpoints.aclose()
+    bench = bench_with(limits=SnapshotLimits(ignored_bytes=4 * MIN_IGNORED_BYTES))
+    await bench.turn("true")
+    words = (b"mine", b"HEAP", b"DEEP", b"LOG", b"LARGE")
+    assert ([bench.stored().count(word) for word in words], bench.warnings) == ([2, 1, 0, 0, 0], [])
 
 
 async def test_git_keeps_the_contents_until_a_command_changes_them(repo):
