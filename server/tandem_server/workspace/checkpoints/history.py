@@ -8,6 +8,7 @@ changed.
 import json
 import math
 import os
+import shutil
 import stat
 import time
 from collections import defaultdict
@@ -78,6 +79,11 @@ def public_entry(known: FileRecord) -> FileEntry:
 def prefix_of(store: Store, root: str) -> str:
     """Returns the path with which the names of this workspace's history files begin."""
     return f"{store.histories}/{object_id(os.fsencode(root))[:16]}"
+
+
+def links_of(store: Store, root: str) -> str:
+    """Returns the folder with the hard links to this workspace's git objects."""
+    return f"{store.links}/{os.path.basename(prefix_of(store, root))}"
 
 
 class HistoryWriter:
@@ -206,12 +212,14 @@ def _decode(data: bytes) -> HistoryLine:
 
 
 def size_of(store: Store) -> int:
-    """Returns the number of bytes that the store takes on disk."""
+    """Returns the number of bytes that the store takes on disk, less what it shares with git."""
     total = 0
     for folder, _, names in os.walk(store.folder):
         for name in names:
             with suppress(FileNotFoundError):
-                total += os.lstat(f"{folder}/{name}").st_blocks * 512
+                status = os.lstat(f"{folder}/{name}")
+                if status.st_nlink == 1 or not folder.startswith(f"{store.links}/"):
+                    total += status.st_blocks * 512
     return total
 
 
@@ -251,6 +259,19 @@ def collect(store: Store) -> None:
             path.unlink()
     for path in (*store.folder.glob("objects/tmp_*"), *store.folder.glob("seen/*")):
         path.unlink()
+    _collect_links(store)
+
+
+def _collect_links(store: Store) -> None:
+    """Removes the links of workspaces with no history, and to objects that git has dropped."""
+    for folder in store.links.glob("*"):
+        if not any(store.histories.glob(f"{folder.name}.*")):
+            shutil.rmtree(folder)
+        # A command that is running, or was at a kill, may just have deleted `.git`.
+        elif not (store.histories / f"{folder.name}-running").exists():
+            for path in folder.glob("*/*"):
+                if path.lstat().st_nlink == 1:
+                    path.unlink()
 
 
 def _add_needed(needed: set[str], history: Path, ranges: list[tuple[int, float]]) -> None:

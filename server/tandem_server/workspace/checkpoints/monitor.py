@@ -14,9 +14,10 @@ from tandem_server.workspace.checkpoints.history import (
     FileRecord,
     HistoryLine,
     HistoryWriter,
+    links_of,
     prefix_of,
 )
-from tandem_server.workspace.checkpoints.repository import fetch_blobs
+from tandem_server.workspace.checkpoints.repository import RepositoryPart, fetch_blobs, link_objects
 from tandem_server.workspace.checkpoints.scanner import Scanner
 from tandem_server.workspace.checkpoints.store import LEFT_OUT, Store
 
@@ -44,6 +45,9 @@ class Monitor:
         self._scanner: Scanner | None = None
         self._lock = threading.Lock()
         self._heartbeat = Path(f"{prefix_of(store, root)}-running")
+        self._links = links_of(store, root)
+        # The repositories as they were when their objects were last linked.
+        self._linked: list[RepositoryPart] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -96,7 +100,7 @@ class Monitor:
     def _forget(self) -> None:
         if self._scanner:
             self._scanner.watcher.close()
-        self._scanner = None
+        self._scanner = self._linked = None
 
     def _beat(self) -> None:
         with suppress(OSError):
@@ -129,13 +133,18 @@ class Monitor:
             history.append(HistoryLine(changes=changes, quiet=quiet))
         if killed_ns:
             self._heartbeat.unlink(missing_ok=True)
+        # This drops old links, and so comes after the changed files have been copied from them.
+        if scanner.relies_on_git and (repositories := scanner.repositories) != self._linked:
+            link_objects({each.objects for each in repositories if each.objects}, self._links)
+            self._linked = repositories
         if history.is_long and self.turns <= 1 and not self.running:
             history.begin(scanner.listing)
 
     def _secured(self, rows: list[ChangeRow], scanner: Scanner) -> list[ChangeRow]:
         """Copies from git what undo and redo need, so that no later `git gc` takes it away."""
         sides = (side for _, *both in rows for side in both if side and _has_blob(side))
-        fetch_blobs(self._store, scanner.sources, ((side[1], side[4]) for side in sides))
+        sources = {*scanner.sources, self._links}
+        fetch_blobs(self._store, sources, ((side[1], side[4]) for side in sides))
         return [
             (path, (LEFT_OUT, "lost", *old[2:]), new)
             if old and _has_blob(old) and not self._store.has(old[1])

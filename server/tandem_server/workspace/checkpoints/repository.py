@@ -7,7 +7,7 @@ import io
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from tandem_server.workspace.checkpoints.coverage import (
     rules_inside,
 )
 from tandem_server.workspace.checkpoints.history import FileRecord
-from tandem_server.workspace.checkpoints.store import Store
+from tandem_server.workspace.checkpoints.store import Store, make_folder
 from tandem_server.workspace.files import MAX_STORED_BYTES, open_file
 from tandem_server.workspace.git import GitError, git_query
 
@@ -31,6 +31,10 @@ log = logging.getLogger(__name__)
 
 MAX_IGNORE_BYTES = 1 << 17
 FETCH_BYTES = 64 << 20
+# Git packs its loose objects at about 6,700. Linking far more would hold up a command.
+MAX_LINKED_OBJECTS = 10_000
+LOOSE_FOLDER = re.compile(r"[0-9a-f]{2}")
+OBJECT_FILE = re.compile(r"[0-9a-f]{38}|[a-z]+-[0-9a-f]{40}\.(pack|idx)")
 # With a larger index, a second query is worth starting before the first has ended.
 LARGE_INDEX_BYTES = 100_000
 # A row of `ls-files --stage --debug`: the blob, and the file's ctime, inode and size.
@@ -169,6 +173,46 @@ class RepositoryPart:
 
     def _ask(self, *words: str, stdin: bytes = b"") -> str:
         return os.fsdecode(git_query(self.folder, *words, stdin=stdin))
+
+
+def link_objects(sources: Iterable[str], target: str) -> None:
+    """Makes `target` an object folder of hard links to the packs and loose objects of `sources`.
+
+    The links take no space, and outlast a command that deletes `.git`. What cannot be linked, as on
+    another file system, is passed over.
+    """
+    wanted: dict[str, str] = {}
+    for source in sources:
+        # Objects spread evenly over 256 folders, so one folder tells how many there are.
+        has_few = len(_names_in(f"{source}/17")) * 256 <= MAX_LINKED_OBJECTS
+        wanted |= dict.fromkeys(_object_files(source, has_few), source)
+    linked = set(_object_files(target, True))
+    for name in linked - wanted.keys():
+        os.unlink(f"{target}/{name}")
+    for name, source in wanted.items():
+        if name not in linked:
+            try:
+                make_folder(f"{target}/{name.partition('/')[0]}")
+                os.link(f"{source}/{name}", f"{target}/{name}", follow_symlinks=False)
+            except FileNotFoundError:  # Git has just packed it.
+                continue
+            except OSError as error:
+                log.info("Undo depends on %s, which cannot be linked: %s", source, error)
+                return
+
+
+def _object_files(objects: str, with_loose: bool) -> Iterator[str]:
+    loose = filter(LOOSE_FOLDER.fullmatch, _names_in(objects)) if with_loose else ()
+    for folder in ("pack", *loose):
+        for name in filter(OBJECT_FILE.fullmatch, _names_in(f"{objects}/{folder}")):
+            yield f"{folder}/{name}"
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def fetch_blobs(store: Store, sources: Collection[str], blobs: Iterable[tuple[str, int]]) -> None:

@@ -96,12 +96,19 @@ class Scanner:
         self.has_new_gaps = True
         # The object folders of the repositories that hold contents in place of the store.
         self.sources: set[str] = set()
+        # Some contents may have been left to git. That is not known of an earlier listing.
+        self.relies_on_git = bool(listing)
         self._repositories: dict[str, RepositoryPart] = {}
         self._scopes: dict[str, _Scope] = {}
         # Files with several names. A write through one of them gives no event for the others.
         self._linked: set[str] = set()
         self._hidden: set[str] = set()
         self._identity: tuple[int, int] | None = None
+
+    @property
+    def repositories(self) -> list[RepositoryPart]:
+        """The repositories as the last scan read them. One whose index changes is read anew."""
+        return list(self._repositories.values())
 
     def is_current(self, hidden: set[str]) -> bool:
         """Tells whether a scan would surely find nothing. It is fast enough for the event loop."""
@@ -337,6 +344,7 @@ class Scanner:
 
     def _exact_blobs(self, repository: RepositoryPart) -> ExactBlobs:
         if repository not in self._exact:
+            self.relies_on_git = True
             self._exact[repository] = repository.exact_blobs()
         return self._exact[repository]
 

@@ -58,6 +58,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.histories = folder / "histories"
+        # For each workspace, this has hard links to the objects of its repositories.
+        self.links = folder / "links"
         # Roughly how much this daemon has added.
         self.written_bytes = 0
         self._objects = f"{folder}/objects"
@@ -68,12 +70,12 @@ class Store:
 
         The kernel releases the lock if the daemon is killed.
         """
-        _make_folder(self._objects)
+        make_folder(self._objects)
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             if not os.path.exists(head := f"{self.folder}/HEAD"):
-                _make_folder(f"{self.folder}/refs")
+                make_folder(f"{self.folder}/refs")
                 self.write(head, b"ref: refs/heads/none\n")
             yield
         finally:
@@ -138,7 +140,7 @@ class Store:
             try:
                 os.replace(draft, path)
             except FileNotFoundError:
-                _make_folder(os.path.dirname(path))
+                make_folder(os.path.dirname(path))
                 os.replace(draft, path)
         except OSError:
             with suppress(OSError):
@@ -154,10 +156,10 @@ class Store:
         return f"{self.folder}/refs/threads/{thread_id}", f"{self.folder}/turns/{thread_id}"
 
 
-def _make_folder(path: str) -> None:
+def make_folder(path: str) -> None:
     """Makes a private folder. Unlike os.makedirs, it makes the parents private too."""
     if not os.path.isdir(path):
-        _make_folder(os.path.dirname(path))
+        make_folder(os.path.dirname(path))
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
 

@@ -55,7 +55,8 @@ async def test_what_is_not_covered_is_said_once_beforehand_and_named_by_undo(ben
 
 IGNORED = """
     printf '*.env\\n*.json\\n*.log\\n*.bin\\n' > .gitignore; mkdir api
-    echo KEY=mine > my.env; chmod 600 my.env; echo mine > api/local.json; ln -s ../my.env api/link.env
+    echo KEY=mine > my.env; chmod 600 my.env; echo mine > api/local.json
+    ln -s ../my.env api/link.env
 """
 
 
@@ -133,13 +134,43 @@ async def test_git_keeps_the_contents_until_a_command_changes_them(repo):
     assert repo.state() == start
 
 
-async def test_a_blob_that_git_drops_is_copied_in_time_or_named_as_lost(repo):
-    repo.sh("echo staged > staged")
+@pytest.mark.parametrize("storage", ["true", "git gc -q"])
+async def test_committed_files_outlast_a_command_that_destroys_git(repo, storage):
+    await commit_many(repo)
+    repo.sh(storage)
+    await repo.turn("true")
+    assert await repo.checkpoints.size() < 200_000
+    repo.sh("echo later > many/later")
+    start = repo.state(repo.root / "many")
+    undone = await repo.revert(await repo.turn("rm -rf .git many"), others="revert")
+    assert (undone.unrestored, repo.state(repo.root / "many")) == ([f"{repo.root}/.git"], start)
+    assert not list(repo.checkpoints.store.links.glob("*/*/*"))
+
+
+async def test_links_to_git_go_with_the_objects_or_the_last_thread(repo):
     await commit_many(repo)
     await repo.turn("true")
-    blob = object_id(b"staged\n")
-    repo.sh(f"git rm -q --cached staged; rm -f .git/objects/{blob[:2]}/{blob[2:]}")
-    undone = await repo.revert(await repo.turn("rm -rf staged many/1 .git"), others="revert")
+    links = repo.checkpoints.store.links
+    repo.sh("rm .git/objects/[0-7]?/*")
+    await repo.checkpoints.drop("other")
+    assert {path.lstat().st_nlink for path in links.glob("*/*/*")} == {2}
+    await repo.checkpoints.drop("one")
+    assert not list(links.iterdir())
+
+
+async def test_a_blob_that_git_drops_is_copied_in_time_or_named_as_lost(repo, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    repo.sh("echo staged > staged")
+    await commit_many(repo)
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "link", refuse)
+        await repo.turn("true")
+        blob = object_id(b"staged\n")
+        repo.sh(f"git rm -q --cached staged; rm -f .git/objects/{blob[:2]}/{blob[2:]}")
+        files = await repo.turn("rm -rf staged many/1 .git")
+    undone = await repo.revert(files, others="revert")
     assert repo.read("staged") == "staged\n"
     assert undone.unrestored == [str(repo.root / name) for name in (".git", "many/1")]
 
