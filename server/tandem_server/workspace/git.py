@@ -7,12 +7,14 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from typing import IO
 
 from tandem_protocol.home import GIT_PATH
 from tandem_server.core.errors import TandemError
@@ -144,21 +146,32 @@ def git_query(cwd: str | Path, *words: str, stdin: bytes = b"", **variables: str
     if not (program := shutil.which("git", path=GIT_PATH)):
         raise GitError(NO_GIT)
     try:
-        done = subprocess.run(
-            [program, "--no-pager", "--no-replace-objects", "-C", cwd, *words],
-            env=_environment(SETTINGS) | variables,
-            input=stdin,
-            capture_output=True,
-            timeout=TIMEOUT_S,
-            start_new_session=True,
-        )
+        with _output_file() as output:
+            done = subprocess.run(
+                [program, "--no-pager", "--no-replace-objects", "-C", cwd, *words],
+                env=_environment(SETTINGS) | variables,
+                input=stdin,
+                stdout=output,
+                stderr=PIPE,
+                timeout=TIMEOUT_S,
+                start_new_session=True,
+            )
+            output.seek(0)
+            answer = output.read()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise GitError(f"`git {words[0]}` did not finish in {cwd}: {error}") from None
     if done.returncode:
         complaint = done.stderr[:MAX_ERROR_BYTES].decode(errors="replace").strip()
         where = GitResult(done.returncode, b"", complaint, False).log_complaint()
         raise GitError(f"`git {words[0]}` failed in {cwd}. {where}")
-    return done.stdout
+    return answer
+
+
+def _output_file() -> IO[bytes]:
+    """Returns a nameless file. A pipe would stall git whenever another thread holds the GIL."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("git"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 @asynccontextmanager
