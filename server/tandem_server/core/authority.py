@@ -69,7 +69,7 @@ class Authority(BaseModel):
     # approved command at a time.
     git: bool = False
     # Along with `git`, a line that runs only git may write the repository's config. Any change
-    # other than to branches' settings is put back when it ends.
+    # other than to branches' settings is dropped.
     tracking: bool = False
     # The turn is another agent's task. Of the user's files it may read only the workspace, and not
     # the secret files in it.

@@ -95,14 +95,16 @@ async def chosen_request(
         if caller.principal.is_restricted:
             raise Forbidden("Only a human can trust a project: run `tandem trust` in it.")
         cwd = chosen.cwd or thread.state.cwd
-        request.trust = await asyncio.to_thread(lambda: project_at(caller, cwd).current_digests())
+        checkout = None if chosen.cwd else thread.state.checkout
+        project = await asyncio.to_thread(project_at, caller, cwd, checkout)
+        request.trust = await asyncio.to_thread(project.current_digests)
     return request, chosen.warnings
 
 
-def project_at(caller: Caller, cwd: str) -> Project:
+def project_at(caller: Caller, cwd: str, checkout: r.Checkout | None = None) -> Project:
     """Reads from disk the project that holds a folder."""
     home = caller.daemon.home
-    return find_project(home, home_config(home), Path(folder_for(caller, cwd)))
+    return find_project(home, home_config(home), Path(folder_for(caller, cwd)), None, checkout)
 
 
 def setup_at(caller: Caller, cwd: str, settings: Values | None = None) -> Setup:

@@ -121,6 +121,19 @@ async def test_it_reaches_subagents_and_a_goals_later_turns(thread, model, proje
         assert "Sandbox: read-only" in blocks(request, "permissions")[-1]
 
 
+async def test_trust_for_one_run_keeps_the_threads_project_after_git_init(tandem, model, project):
+    (project / ".tandem").mkdir()
+    (project / ".tandem/rules.toml").write_text('forbid = ["rm"]')
+    (pkg := project / "pkg").mkdir()
+    model.queue(shell("git init -q && touch kept"))
+    await tandem.cli("exec", "--trust", "-C", str(pkg), "Make a repository")
+
+    model.queue(shell("rm kept"))
+    await tandem.cli("exec", "--trust", "-C", str(pkg), "--last", "Remove it")
+
+    assert "A rule forbids it" in model.requests[-1].tool_outputs[-1] and (pkg / "kept").exists()
+
+
 async def test_git_init_sheds_no_guard_for_this_thread_or_the_next(tandem, human, model, project):
     (project / ".tandem").mkdir()
     (project / ".tandem/rules.toml").write_text('forbid = ["rm"]')
