@@ -1,14 +1,17 @@
 """Starts a command under an authority, waits for it and reports on it, for tools and features."""
 
 import asyncio
+import os
+import re
 import secrets
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from tandem_protocol.items import CommandExecution
+from tandem_server.agent.denied_files import denied_files
 from tandem_server.agent.terminals import Terminal
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.agent.turn import Turn
@@ -16,7 +19,7 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.command_kinds import git_needs, only_reads
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import BYTES_PER_TOKEN, ToolResult, new_id
-from tandem_server.core.errors import LimitExceeded, TandemError
+from tandem_server.core.errors import Forbidden, LimitExceeded, TandemError
 from tandem_server.core.shell import commands_in
 from tandem_server.ledger import records as r
 from tandem_server.models.catalog import key_variables
@@ -25,6 +28,7 @@ from tandem_server.sandbox.ports import refusal_hint
 from tandem_server.sandbox.process import Launch, Process
 from tandem_server.sandbox.processes import Processes, StartFailed
 from tandem_server.sandbox.program import shell
+from tandem_server.sandbox.withheld import Withheld, git_setting
 
 DEFAULT_OUTPUT_TOKENS = 10_000
 MAX_OUTPUT_TOKENS = 25_000
@@ -39,6 +43,7 @@ SHOWN_OUTPUT_TOKENS = 4000
 _STDERR_BYTES = 64 << 10
 _CHUNK_CHARS = 1 << 16
 _END_OF_INPUT = "\x04"
+_IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
 
 # A process has one output, so this holds stderr back and prints: stdout MARK status MARK stderr.
 # The variables are set here since another agent's task gets next to none of the environment.
@@ -81,6 +86,7 @@ async def start(
         if authority.git or authority.writable:  # Even where .git is guarded, one can be made.
             await terminals.watch_git(turn.id, Path(authority.workspace))
     launch = launch_of(config, turn.command_env, command, cwd, tty, authority)
+    launch = await with_files_withheld(turn, launch)
     if authority.sandbox != "read-only":
         if authority == turn.authority:  # A first sandbox starts beside the first snapshot.
             terminals.processes.warm_up(replace(launch, owner=terminals.owner_for(turn.id)))
@@ -94,6 +100,57 @@ async def start(
     if authority.sandbox != "read-only":
         turn.spans.follow(terminal.process)
     return terminal
+
+
+async def with_files_withheld(turn: Turn, launch: Launch) -> Launch:
+    """Returns a launch whose output has no text of denied or hidden files."""
+    # A task can open neither those nor git's data, and must not get its guesses confirmed.
+    if launch.authority.workspace_only or not (turn.setup.denied or turn.setup.hidden):
+        return launch
+    temp = await turn.terminals.processes.temp_for(launch.authority)
+    return await asyncio.to_thread(_withhold, turn, launch, temp)
+
+
+def _withhold(turn: Turn, launch: Launch, temp: Path) -> Launch:
+    setup, root, env = turn.setup, str(turn.project.root), launch.env
+    # Without a sandbox nothing is hidden, and rules still hold.
+    globs = (*setup.denied, *(setup.hidden if launch.authority.sandboxed else ()))
+    if not globs:
+        return launch
+    files = denied_files(root, setup.denied)
+    if setup.denied:
+        files.refresh()
+    withheld = Withheld(globs, root, files.lines)
+    if path := next(
+        (p for p in _read_by_git(launch.command) if withheld.covers(p, str(launch.cwd))), ""
+    ):
+        raise Forbidden(
+            f"Nothing ran: {path} is hidden or denied, and so are its versions in git. "
+            "Go on without it."
+        )
+    home, config_home = setup.workspace.boundaries.homes[0], env.get("XDG_CONFIG_HOME", "")
+    if setting := git_setting(withheld, Path(launch.authority.workspace), temp, home, config_home):
+        settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {setting}".strip()
+        env = {**env, "GIT_CONFIG_PARAMETERS": settings}
+    return replace(launch, env=env, withheld=withheld)
+
+
+def _read_by_git(line: str) -> Iterator[str]:
+    """Yields the files that a line has git print whatever their attributes say."""
+    folder = ""
+    for command in commands_in(line) if "git" in line else ():
+        program, *words = [word.text for word in command.words] or [""]
+        if program == "cd" and words:
+            folder = os.path.join(folder, words[-1])
+        elif os.path.basename(program) == "git":
+            paths: list[str] = []
+            if {"show", "cat-file"}.intersection(words):
+                paths += (found[1] for found in map(_IN_REVISION, words) if found)
+            if {"blame", "annotate"}.intersection(words):
+                paths += words[-1:]
+            if "log" in words:
+                paths += (w.rpartition(":")[2] for w in words if re.match(r"-L.*:|\d+,.*:", w))
+            yield from (os.path.join(start, path) for path in paths for start in {"", folder})
 
 
 async def wait(turn: Turn, terminal: Terminal, wait_ms: int, tokens: int) -> ToolOutput:

@@ -21,6 +21,7 @@ from tandem_server.core.config_files import (
     with_profile,
 )
 from tandem_server.core.errors import ConfigError, Forbidden
+from tandem_server.core.globs import Glob
 from tandem_server.ledger.state import ThreadState, TurnState
 from tandem_server.models.catalog import Target
 from tandem_server.policy.authority import (
@@ -95,6 +96,9 @@ class Setup:
     enclosing: tuple[Project, ...] = ()
     # The rules and hooks in other agents' files.
     guards: Guards = field(default_factory=Guards)
+    # The paths that `Read` rules deny, and the patterns of `hidden_paths` in the checkout.
+    denied: tuple[Glob, ...] = ()
+    hidden: tuple[Glob, ...] = ()
     # The rest is filled in only for a turn that needs a model.
     rules: tuple[Rule, ...] = ()
     target: Target | None = None
@@ -197,8 +201,14 @@ def load_setup(
     workspace = Workspace(authority, boundaries, state.secrets, protected.objection)
     guards = find_guards(project, enclosing, env)
     warnings += filter(None, (source.warning for source in guards.sources))
+    denied, hidden = guards.unreadable(project, "forbid"), boundaries.named_in(cwd)
+    if authority.workspace_only:  # A task's commands cannot open a denied file at all.
+        inside = filter(None, (glob.below(authority.workspace) for glob in denied))
+        patterns = (*config.hidden_paths, *map(str, inside))
+        config = config.model_copy(update={"hidden_paths": patterns})
+    said = tuple(warnings)
     return Setup(
-        home, principal, env, config, workspace, project, tuple(warnings), enclosing, guards
+        home, principal, env, config, workspace, project, said, enclosing, guards, denied, hidden
     )
 
 

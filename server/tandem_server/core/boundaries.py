@@ -257,6 +257,13 @@ class Boundaries:
         hidden = (*self.hidden, *(Path(glob.base) for glob in globs if not glob.rest))
         return replace(self, hidden=hidden, globs=(*self.globs, *(g for g in globs if g.rest)))
 
+    def named_in(self, workspace: str) -> tuple[Glob, ...]:
+        """Returns the patterns of `hidden_paths` that reach into a checkout. It blocks."""
+        if not self.patterns:
+            return ()
+        globs = globs_of(self.patterns, self.homes[0], top := _checkout(workspace))
+        return tuple(dict.fromkeys(filter(None, (glob.below(top) for glob in globs))))
+
     def hides(self, path: str) -> bool:
         """Tells whether a path is hidden.
 

@@ -48,6 +48,25 @@ class Glob:
         prefix, path = self.base.rstrip("/").lower() + "/", path.lower()
         return path.startswith(prefix) and _matcher(self.rest.lower())(path[len(prefix) :])
 
+    def covers(self, path: str) -> bool:
+        """Is `matches`, but also for a pattern without wildcards."""
+        if self.rest:
+            return self.matches(path)
+        return f"{path}/".lower().startswith(f"{self.base.rstrip('/')}/".lower())
+
+    def below(self, folder: str) -> "Glob | None":
+        """Returns a pattern for the same paths in a folder, or None if it matches nothing there."""
+        if Path(self.base).is_relative_to(folder):
+            return self
+        if not Path(folder).is_relative_to(self.base):
+            return None
+        if self.covers(f"{folder}/"):
+            return _glob(folder, "")
+        return _glob(folder, self.rest) if self.rest.startswith("**/") else self
+
+    def __str__(self) -> str:
+        return os.path.join(escape(self.base), self.rest) if self.rest else escape(self.base)
+
     def find(self) -> Iterator[Path]:
         """Yields the matching paths. It blocks, and lists a folder again only if it has changed."""
         depth = MAX_FOLDERS if "**" in self.rest else self.rest.rstrip("/").count("/")
@@ -84,18 +103,22 @@ def in_project(pattern: str, project: str) -> str:
     if pattern.startswith(("/", "~/", "$HOME/")):
         return pattern
     anywhere = "/" not in pattern.rstrip("/")
-    return re.sub(r"[*?\[\\]", r"\\\g<0>", project) + ("/**/" if anywhere else "/") + pattern
+    return escape(project) + ("/**/" if anywhere else "/") + pattern
+
+
+def escape(path: str) -> str:
+    return re.sub(r"[*?\[\\]", r"\\\g<0>", path)
 
 
 def globs_of(patterns: Iterable[str], home: str, project: str) -> Iterator[Glob]:
     for pattern in patterns:
         if pattern.startswith(("~/", "$HOME/")):
-            yield _anchored(home, pattern.partition("/")[2])
+            yield anchored(home, pattern.partition("/")[2])
             continue
-        yield _anchored("/", in_project(pattern, project))
+        yield anchored("/", in_project(pattern, project))
         # In .gitignore a first slash means the top of the project, and so people write it.
         if pattern.startswith("/") and not pattern.startswith(f"{project}/"):
-            yield _anchored(project, pattern)
+            yield anchored(project, pattern)
 
 
 @lru_cache(maxsize=1024)
@@ -110,7 +133,7 @@ def _matcher(pattern: str) -> Callable[[str], bool]:
     return path_matcher(f"/{pattern}")
 
 
-def _anchored(folder: str, pattern: str) -> Glob:
+def anchored(folder: str, pattern: str) -> Glob:
     parts = pattern.lstrip("/").split("/")
     plain = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
     base = os.path.join(folder, *(re.sub(r"\\(.)", r"\1", part) for part in parts[:plain]))

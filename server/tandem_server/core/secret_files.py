@@ -221,7 +221,7 @@ _MOST_FILES, _MOST_KEYS = 64, 8
 _MOST_MENTIONS = 500
 
 _is_listed = re.compile("|".join(map(fnmatch.translate, VALUE_FILES.split())), re.IGNORECASE).match
-_is_template = re.compile(r"example|sample|template|\.(dist|defaults|schema|[cm]?[jt]s)$").search
+is_template = re.compile(r"example|sample|template|\.(dist|defaults|schema|[cm]?[jt]s)$").search
 _NOT_SEARCHED = frozenset(
     {".git", ".hg", ".cache", ".tox", ".venv", "__pycache__", "node_modules", "site-packages"}
 )
@@ -231,7 +231,7 @@ _PATH_BEFORE = re.compile(r"[\w./@+-]*")
 
 def holds_secrets(path: str) -> bool:
     name = os.path.basename(path)
-    return bool(_is_listed(name)) and not _is_template(name.lower())
+    return bool(_is_listed(name)) and not is_template(name.lower())
 
 
 def read_text(path: str) -> str:
@@ -320,7 +320,7 @@ def walk(
     tops: list[str],
     watched: dict[str, Stamp],
     room: int,
-    wanted: Callable[[str], object] = _is_listed,
+    wanted: Callable[[str], object] = holds_secrets,
 ) -> Iterator[str]:
     """Yields wanted files, breadth first. It adds folders to `watched`, and skips those in it."""
     pending = deque(tops)
@@ -333,7 +333,7 @@ def walk(
             for entry in islice(entries, MAX_SEARCHED_NAMES // 10):
                 room -= 1
                 if not entry.is_dir(follow_symlinks=False):
-                    if wanted(entry.name) and not _is_template(entry.name.lower()):
+                    if wanted(entry.name):
                         yield entry.path
                 elif entry.name not in _NOT_SEARCHED and entry.path not in watched:
                     pending.append(entry.path)

@@ -2,30 +2,34 @@
 
 Part of a value is masked too, where Tandem's own cut or the end of a chunk splits it. Whether a
 guessed part gets masked would give a value away a character at a time, so short parts are masked
-only for a reader who could have read the value anyway.
+only for a reader who could have read the value anyway. For other readers, a cut drops the word
+that it splits, whatever that is.
 """
 
-import json
 import os
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 
 from tandem_protocol.secrets import MIN_SECRET_CHARS, is_secret_name
 from tandem_server.core import secret_files
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import Boundaries
+from tandem_server.core.encodings import encoded_forms, escaped_forms, find_encoded, last_block
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.secret_files import Secret, secrets_in_variable
 
 MASK = re.compile(r"\[secret:([\w.-]+)\]")
 # The marks that Tandem leaves where it shortens a text.
 _CUT = re.compile(r"\n?\[\.\.\. [^\]\n]{1,200}\]\n?| \[line cut at |\n\[[\d,]+ more characters|…")
+_LAST_WORD = re.compile(r"""[\s"']([^\s"']*)\Z""")
+_LONGEST_WORD = 256
 _MOST_CUTS = 200
 _MOST_WATCHED = 100
-_SHORTEST_PART = 3
+_SHORTEST_PART, _SHORTEST_ENCODED_PART = 3, 4
+_MOST_HELD = 4096
 
 # The start and end of a value in a text, and its name.
 Span = tuple[int, int, str]
@@ -33,6 +37,12 @@ Span = tuple[int, int, str]
 
 def mask_for(name: str) -> str:
     return f"[secret:{name}]"
+
+
+def without_split_word(text: str) -> str:
+    """Drops the word in which a cut text ends, since that may be the start of a secret value."""
+    found = _LAST_WORD.search(text, max(0, len(text) - _LONGEST_WORD))
+    return text[: found.start(1)] if found else text
 
 
 class Secrets:
@@ -47,7 +57,9 @@ class Secrets:
         # The key is the text to look for. Worker threads add secrets, so the dict is always
         # replaced and never changed in place.
         self._known: dict[str, Secret] = {}
-        # The keys of `_known` that a sandboxed command could read for itself.
+        # The same values in base64 and hex. These are looked for only in text that may be encoded.
+        self._encoded: dict[str, Secret] = {}
+        # The keys of both that a sandboxed command could read for itself.
         self._readable: set[str] = set()
         self._stamps: dict[str, Stamp] = {}
         self._files: frozenset[str] = frozenset()
@@ -96,7 +108,13 @@ class Secrets:
     def add(self, secrets: Iterable[Secret], *, readable: bool) -> None:
         with self._lock:
             new: dict[str, Secret] = {}
+            encoded: dict[str, Secret] = {}
             for secret in secrets:
+                for text in self._encodings(secret):
+                    if text not in self._encoded:
+                        encoded.setdefault(text, Secret(_mask_name(secret), text))
+                    if readable:
+                        self._readable.add(text)
                 for text, form in self._forms(secret, new):
                     if text not in self._known:
                         new.setdefault(text, form)
@@ -104,6 +122,8 @@ class Secrets:
                         self._readable.add(text)
             if new:
                 self._known = self._known | new
+            if encoded:
+                self._encoded = self._encoded | encoded
 
     def mask(self, text: str) -> str:
         """Masks whole values. The text keeps its lines."""
@@ -111,11 +131,14 @@ class Secrets:
 
     def mask_output(self, text: str, reader: Authority | None, shown: str = "") -> str:
         """Masks secret values, and what a cut has left of one. A value in `shown` stays."""
+        return replace_spans(text, self.output_spans(text, reader, shown))
+
+    def output_spans(self, text: str, reader: Authority | None, shown: str = "") -> list[Span]:
         spans = [span for span in self.spans(text) if text[span[0] : span[1]] not in shown]
         if self._known:
             for cut in islice(_CUT.finditer(text), _MOST_CUTS):
                 spans += self._parts_at(text, cut.start(), cut.end(), reader)
-        return replace_spans(text, _merged(spans))
+        return _merged(spans)
 
     def spans(self, text: str) -> list[Span]:
         """Returns where the known values are, in order and without overlaps."""
@@ -136,6 +159,11 @@ class Secrets:
         for known, secret in self._known.items():
             if length := _overlap(text, len(text), known, self._least(known, secret, reader)):
                 end = min(end, len(text) - length)
+        start, block = last_block(text, _MOST_HELD)
+        for known, secret in self._encoded.items() if block else ():
+            least = max(_SHORTEST_ENCODED_PART, self._least(known, secret, reader))
+            if _overlap(block, len(block), known, least):
+                end = min(end, start)
         if end < len(text):
             for start, stop, _ in sorted(self._matches(text), key=lambda each: -each[0]):
                 end = start if start < end < stop else end
@@ -147,12 +175,15 @@ class Secrets:
             while start >= 0:
                 yield start, start + len(known), secret
                 start = text.find(known, start + len(known))
+        for start, end, form in find_encoded(text, self._encoded):
+            yield start, end, self._encoded[form]
 
     def _parts_at(self, text: str, start: int, end: int, reader: Authority | None) -> list[Span]:
         """Finds the start of a value that is cut at `start`, and the rest of one from `end` on."""
         spans = []
-        for known, secret in self._known.items():
-            least = max(_SHORTEST_PART, self._least(known, secret, reader))
+        for known, secret in chain(self._known.items(), self._encoded.items()):
+            shortest = _SHORTEST_PART if known in self._known else _SHORTEST_ENCODED_PART
+            least = max(shortest, self._least(known, secret, reader))
             if (length := _overlap(text, start, known, least) - len(secret.before)) > 0:
                 spans.append((start - length, start, secret.name))
             rest = text[end : end + len(known)][::-1]
@@ -171,16 +202,22 @@ class Secrets:
         return len(known) if secret.before else max(MIN_SECRET_CHARS, len(known) // 2)
 
     def _forms(self, secret: Secret, new: Mapping[str, Secret]) -> Iterator[tuple[str, Secret]]:
-        name, value = re.sub(r"[^\w.-]", "_", secret.name)[-64:], secret.value
+        name, value = _mask_name(secret), secret.value
         # A password that is also the project's name would blot out every path.
         if distinctive := secret.is_distinctive and value not in self._own_paths:
-            for spelling in {value, json.dumps(value)[1:-1]}:
+            for spelling in escaped_forms(value):
                 yield spelling, Secret(name, spelling)
         # Where two names have one value, each line shows its own name.
         first = self._known.get(value) or new.get(value)
         if secret.before and not (distinctive and first and first.name == name):
             in_place = Secret(name, value, secret.before, secret.after)
             yield secret.before + value + secret.after, in_place
+
+    def _encodings(self, secret: Secret) -> tuple[str, ...]:
+        # A short password is known with what precedes it, as `user:` does in a Basic header.
+        value = secret.value
+        text = value if len(value) >= MIN_SECRET_CHARS else secret.before + value
+        return encoded_forms(text) if len(text) >= MIN_SECRET_CHARS else ()
 
     def _add_provider_keys(self) -> None:
         if keys := [key for key in self.provider_keys() if key not in self._known]:
@@ -209,14 +246,27 @@ class MaskedStream:
         self._secrets = secrets
         self._reader = reader
         self._held = ""
+        # The end of what was passed on. A value that began there is masked from here on.
+        self._sent = ""
 
     def feed(self, text: str, final: bool = False) -> str:
         if not (text := self._held + text):
             return ""
         self._secrets.refresh(text)
-        end = len(text) if final else self._secrets.settled_length(text, self._reader)
-        self._held = text[end:]
-        return self._secrets.mask_output(text[:end], self._reader)
+        before, whole = len(self._sent), self._sent + text
+        settled = len(whole) if final else self._secrets.settled_length(whole, self._reader)
+        end = max(settled - before, 0)
+        spans = [
+            (max(start - before, 0), min(stop - before, end), name)
+            for start, stop, name in self._secrets.output_spans(whole, self._reader)
+            if max(start - before, 0) < min(stop - before, end)
+        ]
+        self._sent, self._held = (self._sent + text[:end])[-_MOST_HELD:], text[end:]
+        return replace_spans(text[:end], spans)
+
+
+def _mask_name(secret: Secret) -> str:
+    return re.sub(r"[^\w.-]", "_", secret.name)[-64:]
 
 
 @lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem_protocol.items import FileChange
 from tandem_protocol.methods.extensions import Extension, Extensions
-from tandem_server.agent.commands import launch_of
+from tandem_server.agent.commands import launch_of, with_files_withheld
 from tandem_server.agent.feature import CheckedCall, TurnPart
 from tandem_server.agent.overwrites import own_changes
 from tandem_server.agent.setup import Setup
@@ -57,6 +57,7 @@ async def _run(turn: Turn, command: str, timeout_s: float) -> str | None:
     )
     launch = replace(launch, owner=turn.terminals.owner_for(turn.id))
     try:
+        launch = await with_files_withheld(turn, launch)
         code, output = await run_to_end(turn.terminals.processes, launch, timeout_s, FINDINGS_BYTES)
     except TandemError as error:
         turn.warn_once(f"The check `{command}` could not start. {error}")

@@ -26,7 +26,7 @@ from tandem_server.core.files import (
     with_lf,
     without_repeats,
 )
-from tandem_server.core.globs import path_matcher
+from tandem_server.core.globs import Glob, anchored, path_matcher
 from tandem_server.policy.rule_files import Decision, Rule
 from tandem_server.workspace.files import open_file
 
@@ -69,7 +69,28 @@ class ToolRule:
         return any(fnmatchcase(tool.lower(), each) for each in (wanted, f"{wanted}__*"))
 
     def covers(self, path: str, cwd: str, project: str, home: str) -> bool:
-        """Tests a path against the pattern, whose first characters say where it starts."""
+        pattern, bases = self._places(cwd, project, home)
+        try:
+            matches = path_matcher(pattern.lower())
+        except ValueError:
+            return True
+        tops = (f"{base.rstrip('/')}/" for base in bases)
+        return any(path.startswith(top) and matches(path[len(top) :].lower()) for top in tops)
+
+    def globs(self, cwd: str, project: str, home: str) -> list[Glob]:
+        """Returns what `covers` accepts, as patterns that can be searched for. It blocks."""
+        pattern, bases = self._places(cwd, project, home)
+        try:
+            path_matcher(pattern.lower())
+        except ValueError:
+            return [anchored(project, "")]
+        if "/" not in pattern.rstrip("/"):
+            pattern = f"**/{pattern}"
+        # A folder stands for all that is in it.
+        return [anchored(base, re.sub(r"(/\*\*)+(/\*)?$", "/", pattern)) for base in bases]
+
+    def _places(self, cwd: str, project: str, home: str) -> tuple[str, list[str]]:
+        """Returns the pattern, and the folders where its first characters say that it starts."""
         anchors = {"//": ["/"], "~/": [home], "/": [project], "./": [cwd, project]}
         pattern, bases = self.pattern or "//**", [cwd, project]
         if prefix := next((each for each in anchors if pattern.startswith(each)), None):
@@ -78,12 +99,7 @@ class ToolRule:
                 bases.append("/")
         elif self.source and re.fullmatch(r"[^/]+/\*\*", pattern):
             pattern = f"**/{pattern}"  # A rule that restricts holds for that folder at any depth.
-        try:
-            matches = path_matcher(pattern.lower())
-        except ValueError:
-            return True
-        tops = (f"{base.rstrip('/')}/" for base in (bases if self.source else bases[:1]))
-        return any(path.startswith(top) and matches(path[len(top) :].lower()) for top in tops)
+        return pattern, bases if self.source else bases[:1]
 
     def __str__(self) -> str:
         text = f"{self.tool}({self.pattern})" if self.pattern else self.tool

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from tandem_server.core.errors import ConfigError
+from tandem_server.core.globs import Glob
 from tandem_server.policy.guard_files import GuardFile, ToolRule, read_guard_file
 from tandem_server.policy.locations import GUARD_FILES, existing, existing_for_user
-from tandem_server.policy.rule_files import Rule
+from tandem_server.policy.rule_files import Decision, Rule
 from tandem_server.policy.trust import GUARD_PLACES, Project, guard_paths
 
 
@@ -73,6 +74,17 @@ class Guards:
             and any(rule.covers(path, cwd, str(rule.root or r), self.user_home) for r in roots)
         )
         return max(matching, key=lambda rule: rule.decision == "forbid", default=None)
+
+    def unreadable(self, project: Project, *decisions: Decision) -> tuple[Glob, ...]:
+        """Returns the paths of the `Read` rules that have one of these decisions. It blocks."""
+        globs = (
+            glob
+            for rule in self.tool_rules
+            if rule.tool == "Read" and rule.pattern and rule.decision in decisions
+            for root in (project.root, project.identity)
+            for glob in rule.globs(str(project.cwd), str(rule.root or root), self.user_home)
+        )
+        return tuple(dict.fromkeys(globs))
 
 
 def find_guards(project: Project, enclosing: Sequence[Project], env: Mapping[str, str]) -> Guards:

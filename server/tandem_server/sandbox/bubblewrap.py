@@ -14,7 +14,9 @@ from tandem_server.sandbox.program import SYSTEM_PATH, runtime
 from tandem_server.sandbox.seccomp import build_filter
 from tandem_server.sandbox.view import TMP, View, top_in_tmp, within
 
-Mount = Literal["read", "write", "empty", "mask", "copy", "temp", "dev", "proc", "overlay"]
+Mount = Literal[
+    "read", "write", "empty", "mask", "locked", "copy", "temp", "dev", "proc", "overlay"
+]
 # The person's own files show through these.
 _REAL = ("read", "write", "overlay")
 
@@ -112,6 +114,9 @@ def _mounts(view: View) -> dict[Path, Mount]:
     for path in sorted(view.hidden):
         if above(path) in _REAL:
             mounts[path] = "empty" if path.is_dir() else "mask"
+            if view.locked and mounts[path] == "empty" and above(path.parent) == "write":
+                has_mounts = any(within(each, [path]) for each in (*view.shown, *view.own))
+                mounts[path] = "empty" if has_mounts else "locked"
     for each in view.substitutes:
         if above(each.path) in _REAL:
             mounts[each.path] = "copy"
@@ -140,6 +145,7 @@ def _arguments(mount: Mount, path: str, view: View) -> list[str]:
         "write": ["--bind", path, path],
         "empty": ["--tmpfs", path],
         "mask": ["--ro-bind", str(view.mask), path],
+        "locked": ["--ro-bind", str(view.locked), path],
         "temp": ["--bind", str(view.temp), path],
         "dev": ["--dev", path],
         "proc": ["--proc", path],

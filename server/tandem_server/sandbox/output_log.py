@@ -13,6 +13,7 @@ from tandem_server.sandbox.streams import Cleaner, fold_blank_lines, last_frames
 MOST_FILES = 20
 # No result shows more than this of the start or of the end of the output.
 _END_BYTES = 128 << 10
+_BLOCK_BYTES = 1024
 _CONTINUATION = bytes(range(0x80, 0xC0))
 
 
@@ -61,6 +62,8 @@ class OutputLog:
         self._masks = MaskedStream(masks, reader)
         self._open_line = ""
         self._raw_bytes = 0
+        # A program that buffers its output pauses at the end of a block, perhaps inside a secret.
+        self._ends_with_block = False
         self._path: Path | None = None
         self._fd: int | None = None
         self._problem = ""
@@ -77,6 +80,7 @@ class OutputLog:
     def add(self, data: bytes) -> None:
         room = max(0, self._limit - self._raw_bytes)
         self._raw_bytes += len(data)
+        self._ends_with_block = len(data) % _BLOCK_BYTES == 0
         if room:
             self._clean(data[:room])
         self._overflow += data[room:]
@@ -127,8 +131,9 @@ class OutputLog:
         else:
             if overflow or final:
                 self._clean(overflow, final)
-            line, self._open_line = self._open_line, ""
-            self._append(self._masks.feed(line, final))
+            if final or not self._ends_with_block:
+                line, self._open_line = self._open_line, ""
+                self._append(self._masks.feed(line, final))
 
     def _append(self, text: str, save: bool = True) -> None:
         data = text.encode()

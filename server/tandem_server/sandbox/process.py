@@ -15,7 +15,7 @@ from pathlib import Path
 from tandem_server.core.authority import Authority
 from tandem_server.core.config import Limits, SandboxBackend
 from tandem_server.core.errors import LimitExceeded, TandemError
-from tandem_server.core.secrets import MaskedStream, Secrets
+from tandem_server.core.secrets import MaskedStream, Secrets, without_split_word
 from tandem_server.sandbox import spawner
 from tandem_server.sandbox.channel import Channel, Child
 from tandem_server.sandbox.output_log import OutputLog
@@ -26,6 +26,7 @@ from tandem_server.sandbox.streams import (
     fold_blank_lines,
     last_frames,
 )
+from tandem_server.sandbox.withheld import LineFilter, Withheld
 from tandem_server.workspace.files import Snapshot
 
 _CTRL_C, _CTRL_D = "\x03", "\x04"
@@ -36,6 +37,7 @@ _INPUT_BYTES = 1 << 20
 _BATCH_BYTES = 256 << 10
 # This is more than a pipe or a terminal holds, so anything beyond it was written after the exit.
 _DRAIN_BYTES = 1 << 20
+_PROMPT_S = 0.1
 _MERGE_S = 0.025
 _IF_NEEDED = 'If the change is needed, ask with sandbox_permissions ["require_escalated"].'
 
@@ -63,6 +65,8 @@ class Launch:
     staged: Mapping[Path, Snapshot | None] = field(default_factory=dict)
     # These are the patterns of `hidden_paths`.
     hidden: tuple[str, ...] = ()
+    # The text of these files is taken out of the output.
+    withheld: Withheld | None = None
     # A listener on one of these ports is made reachable on the host's loopback.
     forward_ports: tuple[int, ...] = ()
     # If this is false, a command without a terminal reads from /dev/null.
@@ -111,6 +115,8 @@ class Process:
         self._taken = MaskedStream(secrets, launch.authority)
         masks = MaskedStream(secrets, launch.authority)
         self._live = _LiveOutput(on_output, self._limit, masks, self._new_cleaner())
+        self._filter = launch.withheld and LineFilter(launch.withheld, str(launch.cwd))
+        self._prompt: asyncio.TimerHandle | None = None
         self._keyboard = Outbox(child.keyboard)
         self._fd = child.output
         os.set_blocking(self._fd, False)
@@ -228,7 +234,15 @@ class Process:
                 break
             chunks.append(chunk)
             budget -= len(chunk)
-        if data := b"".join(chunks):
+        self._add(b"".join(chunks))
+        # In a terminal, an unfinished line that nothing follows is a prompt.
+        if self._filter and self._tty:
+            self._prompt = self._loop.call_later(_PROMPT_S, self._add, b"", True)
+
+    def _add(self, data: bytes, flush: bool = False) -> None:
+        if self._prompt:
+            self._prompt.cancel()
+        if data := self._filter.feed(data, flush) if self._filter else data:
             self._all.add(data)
             (self._log or self._untaken).add(data)
             self._live.add(data)
@@ -237,6 +251,7 @@ class Process:
         # The output need not end here: a child in the background may hold it open.
         try:
             self._read(_DRAIN_BYTES)
+            self._add(b"", flush=True)
             self._live.close()
             if self._log:
                 self._log.close()
@@ -276,6 +291,7 @@ class _LiveOutput:
         # Escapes count too, or a flood of them would be cleaned without end.
         self._room -= max(len(data), len(clean))
         if self._room < 0:
+            self._pending = [without_split_word("".join(self._pending))]
             self._pending.append(f"\n[... live output stops after {self._limit} bytes ...]\n")
         if self._pause is None:
             self._flush()

@@ -32,6 +32,8 @@ class Folders:
     copies: Path
     # Other sandboxes' folders lie in these.
     private: tuple[Path, ...]
+    # If this is set, it stands in for a hidden folder among the files that git may stage.
+    locked: Path | None = None
 
     @property
     def own(self) -> tuple[Path, ...]:
@@ -61,6 +63,7 @@ class Scratch:
         self._temps.mkdir()
         (self._temps / "empty").touch()
         (self._temps / "locked").touch(mode=0)
+        (self._temps / "shut").mkdir(mode=0)
         (self._temps / "masked").write_text(_MASK_NOTE)
         self._numbers = count(1)
 
@@ -72,8 +75,10 @@ class Scratch:
         temp.mkdir(mode=0o700, exist_ok=True)
         # Git would stage an empty file in a hidden one's place, but stops at an unreadable one.
         mask = "masked" if authority.workspace_only else "locked" if authority.git else "empty"
+        # Likewise it takes the files of an empty folder for deleted, but skips an unreadable one.
+        locked = self._temps / "shut" if authority.git else None
         return Folders(
-            temp, cache or temp / ".cache", self._temps / mask, self._temps, (self._temps,)
+            temp, cache or temp / ".cache", self._temps / mask, self._temps, (self._temps,), locked
         )
 
     def close(self) -> None:

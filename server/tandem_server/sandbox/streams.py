@@ -5,6 +5,8 @@ import codecs
 import os
 import re
 
+from tandem_server.core.secrets import without_split_word
+
 _CSI = r"\[[0-?]{0,64}[ -/]{0,4}"
 _STRING = r"[\]PX^_][^\x07\x1b\n]{0,4096}"  # This is a title, a link or a clipboard's contents.
 _CONTROL = re.compile(
@@ -48,6 +50,10 @@ class Cleaner:
         if text:
             self._at_line_start = text.endswith("\n")
         return text
+
+
+def without_controls(text: str) -> str:
+    return _CONTROL.sub("", text)
 
 
 def last_frames(text: str) -> str:
@@ -105,6 +111,7 @@ def _join(head: bytes, tail: bytes, size: int, max_bytes: int) -> str:
     room = max(0, max_bytes - len(_gap(size)))
     start = head[: room // 2].decode(errors="ignore")
     end = tail[max(0, len(tail) - (room - room // 2)) :].decode(errors="ignore")
+    start, end = without_split_word(start), without_split_word(end[::-1])[::-1]
     return start + _gap(size - len(start.encode()) - len(end.encode())) + end
 
 

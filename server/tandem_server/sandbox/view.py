@@ -241,6 +241,8 @@ class View:
     # These are the folders of the sender's PATH. An overlay leaves them read-only, or a command
     # could replace a program that a later one is approved to run.
     programs: tuple[Path, ...] = ()
+    # If this is set, it stands in for a hidden folder in a writable one.
+    locked: Path | None = None
 
     @property
     def unguardable(self) -> tuple[Path, ...]:
@@ -409,6 +411,7 @@ def build_view(
         own=folders.own,
         temp=folders.temp,
         mask=folders.mask,
+        locked=folders.locked,
         substitutes=tuple(each for each in mixed if not within(each.path, hidden)),
         protected=unhidden(p for p in protected if not within(p.parent, protected)),
         put_back=tuple(put_back),

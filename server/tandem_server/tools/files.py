@@ -13,6 +13,7 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import EditError, FileError
+from tandem_server.core.secrets import without_split_word
 from tandem_server.policy.approval import EditFiles
 from tandem_server.policy.trust import configures_agents
 from tandem_server.tools.base import TypedTool
@@ -113,7 +114,8 @@ def _require_reviewable(plan: edits.EditPlan) -> None:
 def shown_change(change: edits.PlannedChange) -> Change:
     diff = change.diff
     if change.kind == "delete" and len(diff) > MAX_DELETED_CHARS:
-        diff = f"{diff[:MAX_DELETED_CHARS]}\n[{len(diff) - MAX_DELETED_CHARS:,} more characters]\n"
+        kept = without_split_word(diff[:MAX_DELETED_CHARS])
+        diff = f"{kept}\n[{len(diff) - len(kept):,} more characters]\n"
     kind = ChangeKind(type=change.kind, move_path=str(change.move_to) if change.move_to else None)
     return Change(path=str(change.path), kind=kind, diff=diff)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tandem_server.core.conversation import Image
 from tandem_server.core.errors import EditError, FileError, MissingFile
+from tandem_server.core.secrets import without_split_word
 from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.paths import Workspace, missing_file
 
@@ -204,7 +205,8 @@ def _window(stream: TextIOWrapper, offset: int, limit: int) -> tuple[str, int | 
     size = 0
     for number, line in enumerate(_lines_from(stream, offset), offset):
         if len(line) > MAX_LINE_CHARS:
-            line = f"{line[:MAX_LINE_CHARS]} [line cut at {MAX_LINE_CHARS:,} characters]"
+            line = without_split_word(line[:MAX_LINE_CHARS])
+            line += f" [line cut at {MAX_LINE_CHARS:,} characters]"
         row = f"{number}\t{line}"
         size += len(printable(row).encode()) + 1
         if len(shown) == limit or size > MAX_TEXT_BYTES:

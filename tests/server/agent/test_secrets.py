@@ -81,6 +81,24 @@ async def test_a_value_split_across_chunks_and_polls_is_masked(tandem, thread, m
     assert "[secret:API_KEY]" in polled and KEY[:9] not in polled and KEY[9:] not in polled
 
 
+async def test_a_cut_or_a_full_buffer_shows_no_part_of_a_value_out_of_reach(tandem, model, project):
+    (project / "long").write_text(f"{'.' * 1992} {KEY}\n")
+    (project / "block").write_text(f"{'.' * 4087}\n{KEY}\n")
+    thread = await (await tandem.client(env={"MY_TOKEN": KEY})).start_thread(project)
+    model.queue(shell("head -c 4096 block; sleep 60", yield_time_ms=0), text("Started."))
+    await thread.start_turn("Print it")
+    await until(thread, ev.OutputDelta, seen=(events := []))
+    await thread.finish(events[-1].turn_id)
+    session = int(model.requests[-1].tool_outputs[0].split("session_id ")[1].split(";")[0])
+    poll = call("write_stdin", session_id=session, yield_time_ms=0)
+    model.queue(calls(poll, call("read_file", path="long")), text("Done."))
+
+    await thread.run("Go on")
+
+    told = "".join(model.requests[-1].tool_outputs)
+    assert "." * 4087 in told and "[line cut" in told and KEY[:3] not in told
+
+
 async def test_whoever_approves_sees_all_that_the_model_wrote(tandem, thread, model, project):
     (project / ".env").write_text(f"API_KEY={KEY}\nA_TOKEN=run(payload_77)\n")
     outside = tandem.user / "a.py"
@@ -111,3 +129,20 @@ async def test_an_untrusted_project_adds_to_hidden_paths(tandem, human, model, p
     config.write_text('hidden_paths = ["!a.dump"]\n')
     with pytest.raises(RpcError, match="`!` is not supported"):
         await thread.run("Look again")
+
+
+async def test_values_that_programs_encode_are_masked(thread, model, project):
+    (project / ".env").write_text(f"API_KEY={KEY}\nDB_PASS='p@ss/w0rd & \"more\"'\n")
+    quoted = "import os, urllib.parse as p; print(p.urlencode({'p': os.environ['DB_PASS']}))"
+    lines = [f"printf {user}:%s $API_KEY | base64" for user in ("a", "ab", "abc")]
+    lines += ["printf %45s%s '' $API_KEY | base64", "printf $API_KEY | od -An -tx1 | tr -d ' '"]
+    lines += ['printf %q "$DB_PASS"', f'python -c "{quoted}"']
+    model.queue(calls(*(shell(f"set -a; . ./.env; {line}") for line in lines)), text("Done."))
+
+    await thread.run("Go")
+
+    told = [each.partition("Output:\n")[2] for each in model.requests[-1].tool_outputs]
+    key, password = "[secret:API_KEY]", "[secret:DB_PASS]"
+    assert told[:3] == [f"YTp{key}g==\n", f"YWI6{key}I=\n", f"YWJjOn{key}\n"]
+    assert told[3:5] == [f"{'ICAg' * 15}{key}\n{key}I=\n", f"{key}\n{key}\n"]
+    assert told[5:] == [password, f"p={password}\n"]

@@ -65,11 +65,11 @@ async def test_the_secrets_of_a_denied_file_are_masked(thread, model, project):
     write(project / "config/prod.yml", f"port: 3000\napi_token: {TOKEN}\n")
     write(project / "config/load.js", "const token = readFromVault\n")
     write(project / "deep/stripe.txt", f"{TOKEN[::-1]}\n")
+    write(project / "sent.log", f"{TOKEN}, {TOKEN[::-1]}, 3000, readFromVault\n")
 
-    (found,) = await outputs(thread, model, shell("grep -r --exclude-dir=.git . ."))
+    (found,) = await outputs(thread, model, shell("cat sent.log"))
 
-    assert TOKEN not in found and TOKEN[::-1] not in found
-    assert "api_token: [secret:api_token]" in found and "3000" in found and "FromVault" in found
+    assert "[secret:api_token], [secret:stripe.txt], 3000, readFromVault" in found
 
 
 async def test_a_rule_about_a_domain_holds_however_the_url_is_spelled(thread, model, project):

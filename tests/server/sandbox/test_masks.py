@@ -1,6 +1,8 @@
 """Which values count as secrets, how they are masked, and how an edit gets them back."""
 
+import base64
 import random
+import textwrap
 
 import pytest
 
@@ -90,6 +92,36 @@ def test_variables_are_masked_also_as_a_program_decodes_them(survey):
     )
 
 
+def test_an_encoded_value_is_masked_at_any_place_and_however_it_is_split(survey):
+    space = survey({".env": f"API_KEY={KEY}?>~"})
+    for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.b16encode):
+        for lead in range(30):
+            encoded = encode(f"{'.' * lead}{KEY}?>~ and more".encode()).decode()
+            text = "\n  ".join(textwrap.wrap(encoded, 24, break_on_hyphens=False))
+            stream, masked = MaskedStream(space.secrets, space.authority), space.secrets.mask(text)
+            rest = "".join(masked.replace("[secret:API_KEY]", "").split())
+            assert len(rest) <= len(encode(b"." * (lead + 11))) and text.count(
+                "\n"
+            ) == masked.count("\n")
+            pieces = [stream.feed(line) for line in text.splitlines(keepends=True)]
+            streamed = "".join(pieces) + stream.feed("", final=True)
+            assert len("".join(streamed.replace("[secret:API_KEY]", "").split())) <= len(rest) + 3
+
+
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "00000000: 4b3d 7137 4c6d 3276 5877 3952 7434 5a70  K=q7Lm2vXw9Rt4Zp\n"
+        "00000010: 384b 6333 4e62 0a                        8Kc3Nb.",
+        "00000000  4b 3d 71 37 4c 6d 32 76  58 77 39 52 74 34 5a 70  |K=q7Lm2vXw9Rt4Zp|\n"
+        "00000010  38 4b 63 33 4e 62 0a                              |8Kc3Nb.|",
+    ],
+)
+def test_the_rows_of_a_hex_dump_are_masked_whole(survey, dump):
+    masked = survey({".env": ENV}).secrets.mask(dump)
+    assert [row[10:] for row in masked.split("\n")] == ["[secret:API_KEY]"] * 2
+
+
 def test_a_stream_is_masked_the_same_however_it_is_split(survey):
     space, chance = survey({".env": ENV + "\nPASS=otter"}), random.Random(1)
     pieces = [KEY, PASSWORD, KEY[:7], "PASS=otter", "PASS=", " ", "\n", "q"]
@@ -119,6 +151,18 @@ def test_a_forged_cut_does_not_confirm_a_guess_at_a_value_out_of_reach(survey):
         text = f"{guess}[... 1 bytes omitted ...]"
         assert space.secrets.mask_output(text, reader) == text
         assert MaskedStream(space.secrets, reader).feed(guess) == guess
+
+
+def test_a_split_shows_little_of_a_value_out_of_reach(survey):
+    space = survey({}, MY_TOKEN=KEY)
+    kept = HeadAndTail(1 << 20)
+    kept.add(f"a {KEY}\n".encode() * 50)
+    for size in range(100, 150):
+        masked = space.secrets.mask_output(kept.text(Cleaner(), size, True)[0], space.authority)
+        assert set(masked.partition("[...")[0].split()) == {"a", "[secret:MY_TOKEN]"}
+        assert set(masked.partition("...]")[2].split()) == {"a", "[secret:MY_TOKEN]"}
+    stream = MaskedStream(space.secrets, space.authority)
+    assert [stream.feed(KEY[:3]), stream.feed(KEY[3:])] == [KEY[:3], "[secret:MY_TOKEN]"]
 
 
 def test_an_edit_keeps_the_real_values(survey, workspace):

@@ -8,19 +8,18 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from glob import iglob
 from itertools import islice
 from urllib.parse import urlsplit
 
 from tandem_protocol.items import DynamicToolCall
+from tandem_server.agent.denied_files import denied_files
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.turn import Turn
 from tandem_server.core.shell import commands_in
 from tandem_server.core.shell_parser import EXPANSION, Word
 from tandem_server.features.hooks.calls import CallView, files_reached, views_of, with_other_names
-from tandem_server.features.hooks.denied_files import denied_secrets
 from tandem_server.policy.guard_files import ToolRule
 from tandem_server.threads.feature import Feature
 from tandem_server.threads.live import LiveThread
@@ -45,16 +44,11 @@ class TurnPermissions(TurnPart):
 
     async def on_start(self) -> None:
         """Has the secrets in denied files masked, since a search would print them."""
-        workspace, project = self._turn.workspace, self._turn.project
-        rules = tuple(r for r in self._guards.tool_rules if r.tool == "Read" and r.pattern)
-        guards = replace(self._guards, tool_rules=rules)
-
-        def denies(path: str) -> bool:
-            return bool(guards.rule_for("Read", path, project))
-
-        if rules:
-            found = await asyncio.to_thread(denied_secrets, str(project.root), rules, denies)
-            workspace.secrets.add(found, readable=False)
+        project = self._turn.project
+        if globs := await asyncio.to_thread(self._guards.unreadable, project, "forbid", "ask"):
+            files = denied_files(str(project.root), globs)
+            await asyncio.to_thread(files.refresh)
+            self._turn.workspace.secrets.add(files.secrets, readable=False)
 
     async def before_call(self, call: CheckedCall) -> Objection | None:
         rules = await asyncio.to_thread(lambda: list(self._matching(call)))

@@ -1,0 +1,146 @@
+"""Keeps the text of denied and hidden files out of a command's output.
+
+Programs may read a file that a `Read` rule denies, and git's history may hold a hidden one. So git
+is told to treat both as binary, and lines that still come from them are replaced.
+"""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from tandem_server.core.globs import Glob, escape
+from tandem_server.sandbox.git import config_values, find_repository, read_small
+from tandem_server.sandbox.streams import without_controls
+
+MARK = b"[withheld: text of a denied or hidden file]"
+_LONGEST_LINE = 64 << 10
+_LINE = re.compile(rb"[^\r\n]*[\r\n]+|[^\r\n]+")
+# What a search prints after a file's name.
+_AFTER_NAME = re.compile(r"[:-](?:\d+[:-])?")
+# What a search, a diff or `cat -n` prints before a line.
+_DECORATIONS = [
+    re.compile(each).match
+    for each in (r"[-+<>]", r"\d+[:\t-]", r"[^:]+:(\d+:)?", r"\S+?-\d+-", r"\S+ \(.*? \d+\)")
+]
+_DIFF_HEADER = re.compile(r'(?:---|\+\+\+) "?(?:[abciow]/)?(.*?)"?')
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The files whose text must not be shown."""
+
+    globs: tuple[Glob, ...]
+    # The top of the checkout, where the paths in git's output start.
+    root: str
+    # The lines that only these files have, without the spaces around them.
+    lines: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def covers(self, path: str, cwd: str) -> bool:
+        """Tells whether a path from `cwd` or from the top of the checkout names such a file."""
+        return any(_covers(self.globs, os.path.join(folder, path)) for folder in {cwd, self.root})
+
+
+@lru_cache(maxsize=1024)
+def _covers(globs: tuple[Glob, ...], path: str) -> bool:
+    path = os.path.normpath(path)
+    return any(glob.covers(path) for glob in globs)
+
+
+class LineFilter:
+    """Replaces the withheld lines of one command's raw output."""
+
+    def __init__(self, withheld: Withheld, cwd: str) -> None:
+        self._withheld, self._cwd = withheld, cwd
+        self._open = b""
+        # These are set in the rest of a long line that is withheld, and in such a file's diff.
+        self._in_line = self._in_diff = False
+
+    def feed(self, data: bytes, flush: bool = False) -> bytes:
+        """Returns what may be shown. An unfinished line waits for its end, or for `flush`."""
+        lines, self._open = _LINE.findall(self._open + data), b""
+        if lines and not flush and lines[-1][-1] not in b"\r\n" and len(lines[-1]) < _LONGEST_LINE:
+            self._open = lines.pop()
+        return b"".join(map(self._shown, lines))
+
+    def _shown(self, line: bytes) -> bytes:
+        body = line.rstrip(b"\r\n")
+        ending = line[len(body) :]
+        if self._in_line:
+            self._in_line = not ending
+            return ending
+        text = without_controls(body.decode(errors="replace"))
+        if (kept := self._kept(text)) is None:
+            return line
+        self._in_line = not ending
+        return text[:kept].encode() + MARK + ending
+
+    def _kept(self, text: str) -> int | None:
+        """Returns how much of a line's start stays, or None if the line is not withheld."""
+        if self._in_diff and text.startswith(("+", "-", " ", "@@", "\\")):
+            return None if text.startswith("+++ ") else 0
+        if header := _DIFF_HEADER.fullmatch(text.rstrip("\t")):
+            self._in_diff = self._withheld.covers(header[1], self._cwd)
+            if self._in_diff:
+                return None
+        self._in_diff = self._in_diff and not text
+        for found in islice(_AFTER_NAME.finditer(text, 0, 300), 8):
+            before = text[: found.start()]
+            name = before.rpartition(":")[2]  # `git grep` may put a revision first.
+            may_be_name = "/" in name or "." in name or (name == before and found[0][0] == ":")
+            if may_be_name and text[found.end() :] and self._is_file(name):
+                return found.end()
+        if lines := self._withheld.lines:
+            text = text.replace("\ufeff", "").strip()
+            rests = (text[lead.end() :].strip() for each in _DECORATIONS if (lead := each(text)))
+            if text in lines or not lines.isdisjoint(rests):
+                return 0
+        return None
+
+    def _is_file(self, name: str) -> bool:
+        path = os.path.join(self._cwd, name)
+        return os.access(path, os.F_OK) and os.path.isfile(path) and self._withheld.covers(path, "")
+
+
+def git_setting(
+    withheld: Withheld, workspace: Path, temp: Path, home: str, config_home: str
+) -> str:
+    """Returns a setting with which git shows no line of the files, in any revision. It blocks.
+
+    The setting names a file of attributes in `temp`. That takes the place of the user's own, so it
+    starts with a copy of theirs.
+    """
+    repository = find_repository(workspace)
+    if not (repository and (rules := "".join(_attributes(withheld.globs, str(repository.root))))):
+        return ""
+    folder = Path(config_home or f"{home}/.config", "git")
+    configs = (folder / "config", Path(home, ".gitconfig"), repository.common_dir / "config")
+    named = [value for config in configs for value in config_values(config, "attributesfile")]
+    own = Path(re.sub(r"^~(?=/)", lambda _: home, named[-1])) if named else folder / "attributes"
+    text = f"{read_small(own) if own.is_absolute() else ''}\n{rules}"
+    known = _last_written(temp, text)
+    if not known or read_small(known[0]) != text.strip():
+        # Commands can write the folder, so nothing that is in it already is opened.
+        known[:] = [temp / f".gitattributes-{secrets.token_hex(4)}"]
+        temp.mkdir(mode=0o700, exist_ok=True)
+        with known[0].open("xb") as file:
+            file.write(os.fsencode(text))
+    return "'core.attributesfile={}'".format(str(known[0]).replace("'", r"'\''"))
+
+
+@lru_cache(maxsize=64)
+def _last_written(temp: Path, text: str) -> list[Path]:
+    return []
+
+
+def _attributes(globs: Iterable[Glob], root: str) -> Iterator[str]:
+    for glob in filter(None, (each.below(root) for each in globs)):
+        if f"{glob.base}/".startswith(f"{root}/"):
+            pattern = f"{escape(glob.base[len(root) :])}/{glob.rest}".rstrip("/")
+            for each in filter(None, (pattern, f"{pattern}/**")):
+                yield f"{json.dumps(each, ensure_ascii=False)} -diff\n"

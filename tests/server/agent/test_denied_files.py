@@ -1,0 +1,109 @@
+"""The text of denied and hidden files reaches no model by way of a search, a script or git."""
+
+import json
+
+from support.extending import outputs, write
+from support.watching import git
+from tandem_sdk.testing.model import calls, shell
+from tandem_server.core.globs import anchored
+from tandem_server.sandbox.withheld import MARK, LineFilter, Withheld
+
+WITHHELD = MARK.decode()
+
+
+def deny_some(project):
+    rules = ["Read(./private/**)", "Read(*.csv)", "Read(./.env)", "Read(dist/**)"]
+    write(project / ".claude/settings.json", json.dumps({"permissions": {"deny": rules}}))
+    write(project / "private/plan a.md", "We buy LEAK Ltd\n\nLEAK\n")
+    write(project / "deep/er/pay.csv", "\ufeffname,LEAK\r\nada,LEAK,52000\r\n")
+    write(project / ".env", "REGION=LEAK-west\n")
+    write(project / "app.js", "const shared = true\n")
+    write(project / "web/dist/app.js", "const shared = true\nbuilt by LEAK\n")
+
+
+async def test_a_persons_commands_use_denied_files_and_show_none(tandem, thread, model, project):
+    deny_some(project)
+    write(project / "show.sh", "cat .env deep/er/pay.csv; cat -n web/dist/app.js; printf done")
+    steps = calls(
+        shell("grep -rn -C1 --exclude-dir=.git LEA . ; grep -r LEA ."),
+        shell("grep -rh ' LEA' .; cd deep; grep -r LEA .; cd ..; sh show.sh"),
+        shell("grep -r --color=always LEA .; printf done", tty=True),
+        shell("set -a; . ./.env; echo ${#REGION} long; cat app.js"),
+    )
+
+    searched, shown, coloured, used = await outputs(thread, model, steps)
+
+    assert f"./private/plan a.md:3:{WITHHELD}" in searched
+    assert shown.endswith("done") and coloured.endswith("done") and WITHHELD in coloured
+    assert used.endswith("9 long\nconst shared = true\n")
+    assert b"LEAK" not in model.requests[-1].raw + tandem.ledger(thread.id).read_bytes()
+
+    write(project / ".env", "REGION=LEAK-east\n")
+    assert "LEAK" not in (await outputs(thread, model, shell("sh show.sh")))[0]
+
+
+async def test_a_tasks_commands_cannot_read_a_denied_file(tandem, thread, model, project):
+    deny_some(project)
+    agent = await (await tandem.guest("agent", thread_id=thread.id)).resume_thread(thread.id)
+
+    (found,) = await outputs(agent, model, shell("grep -rh . . | tr A-Z a-z"))
+
+    assert "const shared" in found and "leak" not in found
+
+
+async def test_git_shows_no_version_of_a_hidden_file(tandem, thread, model, project):
+    tandem.configure('hidden_paths = ["*.dump", "my data/", "pay.json"]')
+    write(tandem.user / ".config/git/attributes", "README.md mine\n")
+    write(project / ".gitattributes", "*.json diff=json\n")
+    for version in ("old", "new"):
+        for name in ("a/b.dump", "my data/list", "pay.json", f"{version}.dump"):
+            write(project / name, f"{version} LEAK\n")
+        write(project / "open.txt", f"{version} text\n")
+        git(project, "add", ".")
+        git(project, "commit", "-m", version)
+    git(project, "rm", "old.dump")
+    shown = ["git show", "git log -p", "git diff HEAD", "git grep -e LEA -e text HEAD~"]
+    shown += ["git log -p -- . ':!pay.json' | grep -e LEA -e text", "git check-attr -a README.md"]
+    refused = ["git show HEAD~:old.dump", "cd a && git blame b.dump", "git show ':my data/list'"]
+
+    told = await outputs(thread, model, calls(*map(shell, shown + refused)))
+
+    assert b"LEAK" not in model.requests[-1].raw
+    assert "+new text" in told[0] and "open.txt:old text" in told[3] and "mine: set" in told[5]
+    assert all("hidden or denied" in each for each in told[len(shown) :])
+
+
+async def test_git_keeps_the_files_of_a_hidden_folder(tandem, thread, model, project):
+    tandem.configure('hidden_paths = ["data/"]')
+    write(tandem.home.root / "rules.toml", 'allow = [{ prefix = "git", escalation = "git" }]')
+    git(project, "config", "user.name", "A")
+    git(project, "config", "user.email", "a@example.invalid")
+    mine = write(project / "data/list", "committed\n")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Data")
+    mine.write_text("not committed\n")
+    write(project / "new.txt", "new\n")
+    lines = ["git add -A && git commit -m New", "git commit -am All", "git stash -u"]
+    lines += ["git checkout .", "git reset --hard", "git clean -fdx"]
+
+    await outputs(thread, model, *map(shell, lines))
+
+    assert git(project, "ls-tree", "-r", "--name-only", "HEAD").split() == [
+        "README.md",
+        "data/list",
+        "new.txt",
+    ]
+    assert mine.read_text() == "not committed\n"
+
+
+def test_output_is_filtered_the_same_however_it_is_split(tmp_path):
+    write(tmp_path / "a.csv", "")
+    withheld = Withheld((anchored(str(tmp_path), "*.csv"),), str(tmp_path), frozenset({"one, two"}))
+    data = b"a.csv:" + b"x" * 200_000 + b"\nb.csv:y\n  7\tone, two\r\nsay one, two"
+    for size in (97, 4096, len(data)):
+        lines = LineFilter(withheld, str(tmp_path))
+        shown = b"".join(lines.feed(data[n : n + size]) for n in range(0, len(data), size))
+        assert shown + lines.feed(b"", True) == b"a.csv:%b\nb.csv:y\n%b\r\nsay one, two" % (
+            MARK,
+            MARK,
+        )
