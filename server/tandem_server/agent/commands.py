@@ -1,11 +1,9 @@
 """Starts a command under an authority, waits for it and reports on it, for tools and features."""
 
 import asyncio
-import os
-import re
 import secrets
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,7 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.command_kinds import git_needs, only_reads
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import BYTES_PER_TOKEN, ToolResult, new_id
-from tandem_server.core.errors import Forbidden, LimitExceeded, TandemError
+from tandem_server.core.errors import LimitExceeded, TandemError
 from tandem_server.core.shell import commands_in
 from tandem_server.ledger import records as r
 from tandem_server.models.catalog import key_variables
@@ -28,7 +26,7 @@ from tandem_server.sandbox.ports import refusal_hint
 from tandem_server.sandbox.process import Launch, Process
 from tandem_server.sandbox.processes import Processes, StartFailed
 from tandem_server.sandbox.program import shell
-from tandem_server.sandbox.withheld import Withheld, git_setting
+from tandem_server.sandbox.withheld import Withheld, check_git_commands, git_setting
 
 DEFAULT_OUTPUT_TOKENS = 10_000
 MAX_OUTPUT_TOKENS = 25_000
@@ -43,7 +41,6 @@ SHOWN_OUTPUT_TOKENS = 4000
 _STDERR_BYTES = 64 << 10
 _CHUNK_CHARS = 1 << 16
 _END_OF_INPUT = "\x04"
-_IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
 
 # A process has one output, so this holds stderr back and prints: stdout MARK status MARK stderr.
 # The variables are set here since another agent's task gets next to none of the environment.
@@ -121,36 +118,13 @@ def _withhold(turn: Turn, launch: Launch, temp: Path) -> Launch:
     if setup.denied:
         files.refresh()
     withheld = Withheld(globs, root, files.lines)
-    if path := next(
-        (p for p in _read_by_git(launch.command) if withheld.covers(p, str(launch.cwd))), ""
-    ):
-        raise Forbidden(
-            f"Nothing ran: {path} is hidden or denied, and so are its versions in git. "
-            "Go on without it."
-        )
+    hidden = setup.workspace.boundaries.hidden if launch.authority.sandboxed else ()
+    check_git_commands(launch.command, str(launch.cwd), withheld, hidden)
     home, config_home = setup.workspace.boundaries.homes[0], env.get("XDG_CONFIG_HOME", "")
     if setting := git_setting(withheld, Path(launch.authority.workspace), temp, home, config_home):
         settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {setting}".strip()
         env = {**env, "GIT_CONFIG_PARAMETERS": settings}
     return replace(launch, env=env, withheld=withheld)
-
-
-def _read_by_git(line: str) -> Iterator[str]:
-    """Yields the files that a line has git print whatever their attributes say."""
-    folder = ""
-    for command in commands_in(line) if "git" in line else ():
-        program, *words = [word.text for word in command.words] or [""]
-        if program == "cd" and words:
-            folder = os.path.join(folder, words[-1])
-        elif os.path.basename(program) == "git":
-            paths: list[str] = []
-            if {"show", "cat-file"}.intersection(words):
-                paths += (found[1] for found in map(_IN_REVISION, words) if found)
-            if {"blame", "annotate"}.intersection(words):
-                paths += words[-1:]
-            if "log" in words:
-                paths += (w.rpartition(":")[2] for w in words if re.match(r"-L.*:|\d+,.*:", w))
-            yield from (os.path.join(start, path) for path in paths for start in {"", folder})
 
 
 async def wait(turn: Turn, terminal: Terminal, wait_ms: int, tokens: int) -> ToolOutput:

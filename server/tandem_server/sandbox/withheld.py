@@ -8,13 +8,15 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
+from tandem_server.core.errors import Forbidden
 from tandem_server.core.globs import Glob, escape
+from tandem_server.core.shell import commands_in
 from tandem_server.sandbox.git import config_values, find_repository, read_small
 from tandem_server.sandbox.streams import without_controls
 
@@ -28,6 +30,9 @@ _DECORATIONS = [
     re.compile(each).match
     for each in (r"[-+<>]", r"\d+[:\t-]", r"[^:]+:(\d+:)?", r"\S+?-\d+-", r"\S+ \(.*? \d+\)")
 ]
+# What may follow a file's name and is not from the file.
+_NOT_TEXT = ("", " Permission denied", " Operation not permitted")
+_IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
 _DIFF_HEADER = re.compile(r'(?:---|\+\+\+) "?(?:[abciow]/)?(.*?)"?')
 
 
@@ -93,7 +98,7 @@ class LineFilter:
             before = text[: found.start()]
             name = before.rpartition(":")[2]  # `git grep` may put a revision first.
             may_be_name = "/" in name or "." in name or (name == before and found[0][0] == ":")
-            if may_be_name and text[found.end() :] and self._is_file(name):
+            if may_be_name and text[found.end() :] not in _NOT_TEXT and self._is_file(name):
                 return found.end()
         if lines := self._withheld.lines:
             text = text.replace("\ufeff", "").strip()
@@ -105,6 +110,44 @@ class LineFilter:
     def _is_file(self, name: str) -> bool:
         path = os.path.join(self._cwd, name)
         return os.access(path, os.F_OK) and os.path.isfile(path) and self._withheld.covers(path, "")
+
+
+def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collection[Path]) -> None:
+    """Raises Forbidden if git would print a withheld file, or commit a hidden folder's removal."""
+    folders = [cwd]
+    for command in commands_in(line) if "git" in line else ():
+        program, *words = [word.text for word in command.words] or [""]
+        if program == "cd" and words:
+            folders.append(os.path.join(folders[-1], words[-1]))
+        if os.path.basename(program) != "git":
+            continue
+        here = os.path.join(folders[-1], *(b for a, b in pairwise(words[:2]) if a == "-C"))
+        for path in _printed_whole(words):
+            if withheld.covers(path, cwd) or withheld.covers(path, here):
+                raise Forbidden(
+                    f"Nothing ran: {path} is hidden or denied, and so are its versions in git. "
+                    "Go on without it."
+                )
+        # Given paths, `git commit` removes every file in them that it cannot find.
+        for before, word in pairwise(words[words.index("commit") :] if "commit" in words else ()):
+            if re.fullmatch(r"-\w*m|--message", before) or "\0" in word or not word:
+                continue
+            top = os.path.realpath(os.path.join(here, word))
+            if held := next((p for p in hidden if p.is_relative_to(top) and p.is_dir()), None):
+                raise Forbidden(
+                    f"Nothing ran: `git commit {word}` would commit the hidden folder {held} as "
+                    "deleted. Stage with `git add`, and commit without paths."
+                )
+
+
+def _printed_whole(words: list[str]) -> Iterator[str]:
+    """Yields the files that git prints with these arguments, whatever their attributes say."""
+    if {"show", "cat-file"}.intersection(words):
+        yield from (found[1] for found in map(_IN_REVISION, words) if found)
+    if {"blame", "annotate"}.intersection(words):
+        yield words[-1]
+    if "log" in words:
+        yield from (word.rpartition(":")[2] for word in words if re.match(r"-L.*:|\d+,.*:", word))
 
 
 def git_setting(

@@ -83,11 +83,17 @@ async def test_git_keeps_the_files_of_a_hidden_folder(tandem, thread, model, pro
     git(project, "commit", "-m", "Data")
     mine.write_text("not committed\n")
     write(project / "new.txt", "new\n")
-    lines = ["git add -A && git commit -m New", "git commit -am All", "git stash -u"]
+    lines = [
+        "git add -A && git commit -m New",
+        "git commit -am All",
+        "git commit -m Here .",
+        "git stash -u",
+    ]
     lines += ["git checkout .", "git reset --hard", "git clean -fdx"]
 
-    await outputs(thread, model, *map(shell, lines))
+    told = await outputs(thread, model, *map(shell, lines))
 
+    assert "data/list: Permission denied" in told[0] and "commit without paths" in told[2]
     assert git(project, "ls-tree", "-r", "--name-only", "HEAD").split() == [
         "README.md",
         "data/list",
