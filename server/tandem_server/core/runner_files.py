@@ -5,7 +5,7 @@ A turn that changes one can make any tests pass, so its passing run proves less.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tandem_protocol.turns import ChangedFile
 from tandem_server.core.shell import commands_in
@@ -33,7 +33,7 @@ _ANY_SETTINGS = "|".join([*_SETTINGS.values(), MAKEFILE.pattern, _SCRIPTS])
 # A file of such a name may be run in place of the real program.
 _PROGRAM = re.compile(
     r"(^|/)((pytest|unittest|tox|nox)(\.py|/__(main|init)__\.py)?|py\.test|python[\d.]*|jest|vitest"
-    r"|mocha|rspec|phpunit|ctest|bats|node|npm|npx|pnpm|yarn|make|just|cargo|go|mvnw?|gradlew?)$"
+    r"|mocha|rspec|phpunit|ctest|bats|npm|npx|pnpm|mvnw?|gradlew?)$|bin/(node|yarn|make|just|cargo|go)$"
 )
 _REDIRECT = re.compile(r">\s*[\"']?([^\s\"';&|<>()]+)")
 _WRITERS = ("tee", "chmod", "cp", "mv", "ln")
@@ -45,8 +45,10 @@ _VERSION = re.compile(
 )
 
 
-def is_runner_program(path: str) -> bool:
-    return _PROGRAM.search(path) is not None
+def is_runner_program(path: str, check_names: Iterable[str] = ()) -> bool:
+    """An everyday word such as `go` counts only in a `bin` folder, or if a check is named so."""
+    name = os.path.basename(path)
+    return bool(_PROGRAM.search(path)) or any(each.startswith(f"{name} ") for each in check_names)
 
 
 def is_runner_setting(path: str, check_name: str) -> bool:
@@ -59,13 +61,13 @@ def is_runner_setting(path: str, check_name: str) -> bool:
     return re.fullmatch(names, os.path.basename(path)) is not None
 
 
-def programs_written_by(line: str) -> Iterator[str]:
-    """Yields the runners that a command line plainly writes, also where no snapshot looks."""
-    yield from filter(is_runner_program, _REDIRECT.findall(line))
+def files_written_by(line: str) -> Iterator[str]:
+    """Yields the files that a command line plainly writes, also where no snapshot looks."""
+    yield from _REDIRECT.findall(line)
     if any(writer in line for writer in _WRITERS):
         for command in commands_in(line):
             words = [word.text for word in command.words]
-            if len(words) > 1 and words[0] in _WRITERS and is_runner_program(words[-1]):
+            if len(words) > 1 and words[0] in _WRITERS:
                 yield words[-1]
 
 

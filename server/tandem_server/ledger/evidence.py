@@ -20,9 +20,9 @@ from tandem_server.core.check_commands import (
 )
 from tandem_server.core.runner_files import (
     changes_only_versions,
+    files_written_by,
     is_runner_program,
     is_runner_setting,
-    programs_written_by,
 )
 from tandem_server.ledger.state import TurnState
 
@@ -93,16 +93,17 @@ def _changed_runners(
         path
         for path, kind in files.items()
         if path not in harmless
-        if (kind != "delete" and is_runner_program(path))
+        if (kind != "delete" and is_runner_program(path, checks))
         or any(is_runner_setting(path, name) for name in checks)
     ]
     # A program may also lie where no snapshot looks, as in /tmp or a virtualenv.
+    written: list[str] = []
     for item in turn.view.items if checks else ():
         if isinstance(item, CommandExecution) and item.outcome not in ("refused", "failedToStart"):
-            found += programs_written_by(item.command)
+            written += files_written_by(item.command)
         elif isinstance(item, FileChange) and item.status == "completed":
-            written = (each.path for each in item.changes if each.kind.type != "delete")
-            found += filter(is_runner_program, written)
+            written += (each.path for each in item.changes if each.kind.type != "delete")
+    found += (path for path in written if is_runner_program(path, checks))
     return list(dict.fromkeys(os.path.normpath(path).removeprefix(root) for path in found))
 
 

@@ -74,6 +74,7 @@ FAKES = [
     ([shell("echo 'test: ; true' > Makefile"), TEST], "Makefile"),
     ([write('{\n"version": "1.0",\n"scripts": {}}\n', "package.json"), TEST], "package.json"),
     ([shell("sed -i s/1.0/1.1/ package.json"), TEST], None),
+    ([write("", "go"), TEST], None),
     ([write("true\n", "run_tests.sh"), TEST], "run_tests.sh"),
 ]
 
