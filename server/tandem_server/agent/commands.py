@@ -27,6 +27,7 @@ from tandem_server.sandbox.process import Launch, Process
 from tandem_server.sandbox.processes import Processes, StartFailed
 from tandem_server.sandbox.program import shell
 from tandem_server.sandbox.withheld import Withheld, check_git_commands, git_setting
+from tandem_server.workspace.paths import Workspace
 
 DEFAULT_OUTPUT_TOKENS = 10_000
 MAX_OUTPUT_TOKENS = 25_000
@@ -104,11 +105,12 @@ async def with_files_withheld(turn: Turn, launch: Launch) -> Launch:
     # A task can open neither those nor git's data, and must not get its guesses confirmed.
     if launch.authority.workspace_only or not (turn.setup.denied or turn.setup.hidden):
         return launch
+    await turn.share_temp_folder()  # This closes other sandboxes' folders to the workspace.
     temp = await turn.terminals.processes.temp_for(launch.authority)
-    return await asyncio.to_thread(_withhold, turn, launch, temp)
+    return await asyncio.to_thread(_withhold, turn, turn.workspace, launch, temp)
 
 
-def _withhold(turn: Turn, launch: Launch, temp: Path) -> Launch:
+def _withhold(turn: Turn, workspace: Workspace, launch: Launch, temp: Path) -> Launch:
     setup, root, env = turn.setup, str(turn.project.root), launch.env
     # Without a sandbox nothing is hidden, and rules still hold.
     globs = (*setup.denied, *(setup.hidden if launch.authority.sandboxed else ()))
@@ -120,8 +122,7 @@ def _withhold(turn: Turn, launch: Launch, temp: Path) -> Launch:
     withheld = Withheld(globs, root, files.lines)
     hidden = setup.workspace.boundaries.hidden if launch.authority.sandboxed else ()
     check_git_commands(launch.command, str(launch.cwd), withheld, hidden)
-    home, config_home = setup.workspace.boundaries.homes[0], env.get("XDG_CONFIG_HOME", "")
-    if setting := git_setting(withheld, Path(launch.authority.workspace), temp, home, config_home):
+    if setting := git_setting(withheld, workspace, temp, env.get("XDG_CONFIG_HOME", "")):
         settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {setting}".strip()
         env = {**env, "GIT_CONFIG_PARAMETERS": settings}
     return replace(launch, env=env, withheld=withheld)

@@ -53,12 +53,14 @@ class DeniedFiles:
 
     def refresh(self) -> None:
         """Reads the files again if they have changed, and seeks new ones each minute. It blocks."""
-        if time.monotonic() > self._expires:
+        if expired := time.monotonic() > self._expires:
             self._search()
-            self._expires = time.monotonic() + _SEARCH_LASTS_S
         stamps, began = tuple(map(stamp_of, self._denied)), time.monotonic()
         if stamps == self._stamps or began < self._rests_until:
             return
+        if not expired:  # A build may repeat source files that are new since the last search.
+            self._search()
+            stamps = tuple(map(stamp_of, self._denied))
         settings = islice(filter(_holds_settings, self._denied), _MOST_SETTINGS_FILES)
         self.secrets = tuple(islice((s for p in settings for s in _secrets_in(p)), MAX_SECRETS))
         lines = {n for n in _lines_in(self._denied, _MOST_CHARS) if len(n) >= _SHORTEST_LINE}
@@ -79,6 +81,7 @@ class DeniedFiles:
         # The bounds are spent on settings first, since a denied build folder could use them up.
         self._denied = tuple(sorted(denied, key=lambda p: not _holds_settings(p))[:_MOST_FILES])
         self._open = tuple(islice((p for p in found if p not in denied), _MOST_OPEN_FILES))
+        self._expires = time.monotonic() + _SEARCH_LASTS_S
 
 
 # There is one object for each project and set of rules, so that it lasts from turn to turn.

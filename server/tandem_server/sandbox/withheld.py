@@ -9,19 +9,22 @@ import os
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 
-from tandem_server.core.errors import Forbidden
+from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.globs import Glob, escape
 from tandem_server.core.shell import commands_in
 from tandem_server.sandbox.git import config_values, find_repository, read_small
 from tandem_server.sandbox.streams import without_controls
+from tandem_server.workspace.paths import Workspace
 
 MARK = b"[withheld: text of a denied or hidden file]"
 _LONGEST_LINE = 64 << 10
+_ATTRIBUTES_BYTES = 256 << 10
 _LINE = re.compile(rb"[^\r\n]*[\r\n]+|[^\r\n]+")
 # What a search prints after a file's name.
 _AFTER_NAME = re.compile(r"[:-](?:\d+[:-])?")
@@ -150,22 +153,27 @@ def _printed_whole(words: list[str]) -> Iterator[str]:
         yield from (word.rpartition(":")[2] for word in words if re.match(r"-L.*:|\d+,.*:", word))
 
 
-def git_setting(
-    withheld: Withheld, workspace: Path, temp: Path, home: str, config_home: str
-) -> str:
+def git_setting(withheld: Withheld, workspace: Workspace, temp: Path, config_home: str) -> str:
     """Returns a setting with which git shows no line of the files, in any revision. It blocks.
 
     The setting names a file of attributes in `temp`. That takes the place of the user's own, so it
     starts with a copy of theirs.
     """
-    repository = find_repository(workspace)
+    repository = find_repository(Path(workspace.authority.workspace))
+    home = workspace.boundaries.homes[0]
     if not (repository and (rules := "".join(_attributes(withheld.globs, str(repository.root))))):
         return ""
     folder = Path(config_home or f"{home}/.config", "git")
     configs = (folder / "config", Path(home, ".gitconfig"), repository.common_dir / "config")
     named = [value for config in configs for value in config_values(config, "attributesfile")]
     own = Path(re.sub(r"^~(?=/)", lambda _: home, named[-1])) if named else folder / "attributes"
-    text = f"{read_small(own) if own.is_absolute() else ''}\n{rules}"
+    text = rules
+    # A command may have chosen the path or made it a link, and can read the copy.
+    with suppress(TandemError, OSError):
+        real = workspace.resolve(str(own))
+        if str(real) not in map(os.path.realpath, workspace.boundaries.token_files()):
+            with workspace.open(real) as source:
+                text = f"{os.fsdecode(source.read(_ATTRIBUTES_BYTES))}\n{rules}"
     known = _last_written(temp, text)
     if not known or read_small(known[0]) != text.strip():
         # Commands can write the folder, so nothing that is in it already is opened.

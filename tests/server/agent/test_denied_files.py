@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.extending import outputs, write
 from support.watching import git
 from tandem_sdk.testing.model import calls, shell
@@ -113,3 +115,25 @@ def test_output_is_filtered_the_same_however_it_is_split(tmp_path):
             MARK,
             MARK,
         )
+
+
+@pytest.mark.parametrize("target", ["~/.ssh/id_rsa", "~/.npmrc", "/proc/self/environ"])
+async def test_gits_attributes_copy_no_closed_file(tandem, thread, model, project, target):
+    tandem.configure('hidden_paths = ["*.dump"]')
+    write(tandem.user / ".ssh/id_rsa", "HOME=LEAK\n")
+    write(tandem.user / ".npmrc", "_authToken=HOME=LEAK\n")
+    write(tandem.user / ".gitconfig", f"[core]\nattributesFile = {project}/attributes\n")
+    steps = shell(f"ln -s {target} attributes"), shell("cat $TMPDIR/.gitattr* | grep -ac HOME=")
+
+    told = await outputs(thread, model, *steps)
+
+    assert told[1].endswith("Output:\n0\n")
+
+
+async def test_new_source_stays_readable_when_a_denied_build_repeats_it(thread, model, project):
+    deny_some(project)
+    write(project / "build.sh", "echo 'const fresh = 1' | tee new.js >> web/dist/app.js")
+
+    told = await outputs(thread, model, shell("sh build.sh"), shell("cat new.js"))
+
+    assert told[1].endswith("const fresh = 1\n")
