@@ -116,8 +116,10 @@ class InstalledFiles:
                     copy(folder, path, was, slow=count >= ANNOUNCED_FILES)
                     continue
                 large[path] = was.st_size
-                _replace(folder, path.name, was, clone_only=True)
-                del large[path]
+                # Even a failed clone changes the folder, which would bring on another search.
+                if path not in _shared.get(str(top), ()):
+                    _replace(folder, path.name, was, clone_only=True)
+                    del large[path]
         if not self._mounts or sum(large.values()) <= MAX_COPIED_BYTES:
             for path in list(large):
                 with _copy_errors(top), open_folder(path.parent) as folder:

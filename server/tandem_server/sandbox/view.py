@@ -249,13 +249,13 @@ class View:
         """Returns the protected paths that cannot be made read-only: missing ones, and links.
 
         It blocks. A new `.tandem` is not among them, since nothing in it loads until a person
-        approves it.
+        approves it. A git config is, since a mount on it is gone once git replaces it from outside.
         """
         return tuple(
             path
             for path in self.protected
             if path.name != ".tandem"
-            if path in self.put_back or path.is_symlink() or not path.exists()
+            if path.name == "config" or path.is_symlink() or not path.exists()
             if not within(path.parent, self.read_only)
         )
 

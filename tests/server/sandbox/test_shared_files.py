@@ -11,7 +11,7 @@ from tandem_protocol.approvals import ApprovalRequest
 from tandem_sdk.testing.model import calls, shell
 from tandem_server.sandbox.denials import denial_hint
 from tandem_server.sandbox.git import read_small
-from tandem_server.sandbox.hard_links import ANNOUNCED_FILES
+from tandem_server.sandbox.hard_links import ANNOUNCED_FILES, InstalledFiles
 
 BOTH = pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
 
@@ -212,3 +212,27 @@ async def test_the_person_is_told_once_why_a_large_install_delays_a_command(
 
     assert len([each for each in turn.warnings if "is copying its files" in each]) == 1
     assert cached.stat().st_nlink == 1
+
+
+def test_a_file_that_stays_shared_causes_no_search_at_each_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("tandem_server.sandbox.hard_links.LARGE_FILE_BYTES", 2)
+    monkeypatch.setattr("tandem_server.sandbox.hard_links.MAX_COPIED_BYTES", 4)
+    path = link(write(tmp_path / "a.so", "real\n"), tmp_path / ".venv/lib/a/site-packages/a.so")
+    installed = InstalledFiles([str(tmp_path)], lambda _: False, mounts=True)
+    for second in range(2):  # The first search tries a clone, which changes the folder.
+        os.utime(path.parent, (second, second))
+        installed.unshare(print)
+    assert not installed.outdated
+
+
+async def test_a_replaced_config_stays_closed_to_a_running_git_command(bubblewrap, make_repository):
+    config = make_repository(bubblewrap.workspace) / ".git/config"
+    line = "echo ready; read x; echo '[alias] a = planted' >> .git/config"
+    process = await bubblewrap.start(line, git=True)
+    await bubblewrap.until(process, "ready")
+
+    await bubblewrap.ok("git config branch.a.remote .", git=True, tracking=True)
+    process.write("\n")
+    await process.wait(DEADLINE_S)
+
+    assert "planted" not in config.read_text() and str(config) in process.put_back
