@@ -21,7 +21,7 @@ from tandem_protocol.turns import Turn
 from tandem_protocol.version import VERSION
 from tandem_protocol.vocabulary import Role
 from tandem_sdk import Client, LiveThread, RpcError, SdkError
-from tandem_sdk.display import one_line
+from tandem_sdk.display import failure_message, thread_title
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def _stop_reason(turn: Turn) -> s.StopReason:
         return "end_turn" if turn.status == "completed" else "cancelled"
     if error and error.codex_error_info == "unauthorized":
         raise acp.RequestError(AUTH_REQUIRED, error.message)
-    raise SdkError(error.message if error else "The turn failed.")
+    raise SdkError(failure_message(turn))
 
 
 class Agent:
@@ -196,7 +196,7 @@ class Agent:
             s.SessionInfo(
                 session_id=thread.id,
                 cwd=thread.cwd,
-                title=one_line(thread.name or thread.preview),
+                title=thread_title(thread),
                 updated_at=datetime.fromtimestamp(thread.updated_at, UTC).isoformat(),
             )
             for thread in page.data

@@ -10,7 +10,14 @@ from tandem_protocol import events as ev
 from tandem_protocol.items import AgentMessage, Item, Reasoning, ReviewMode, Sender, UserMessage
 from tandem_protocol.turns import PlanStep, Turn
 from tandem_sdk import Event, LiveThread
-from tandem_sdk.display import one_line, sender_label, verbatim, visible
+from tandem_sdk.display import (
+    failure_message,
+    one_line,
+    sender_label,
+    undone_halves,
+    verbatim,
+    visible,
+)
 
 Update = Any  # The package gives the union of `session/update`'s kinds no name.
 DISCARDED = "The unfinished reply above is dropped, and the model is asked again."
@@ -69,7 +76,7 @@ class Updates:
             case ev.Warned():
                 yield note(event.message)
             case ev.TurnUndone():
-                halves = " and ".join(half for half, taken in event.undone if taken)
+                halves = undone_halves(event.undone)
                 yield note(f"A turn was undone ({halves})." if halves else "A turn was redone.")
             case ev.ThreadNamed():
                 yield s.SessionInfoUpdate(title=one_line(event.thread_name or "") or None)
@@ -111,7 +118,7 @@ class Updates:
 
 def _ending(turn: Turn) -> Iterator[Update]:
     if turn.status == "failed":
-        yield note(turn.error.message if turn.error else "The turn failed.")
+        yield note(failure_message(turn))
     elif turn.status == "interrupted" and turn.started_at is not None:
         yield note("The turn was interrupted.")
 

@@ -19,7 +19,7 @@ from tandem_protocol.text import shorten
 from tandem_protocol.threads import Thread
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import Client
-from tandem_sdk.display import one_line, short_path
+from tandem_sdk.display import one_line, short_path, thread_title, undone_halves
 from tandem_sdk.lookup import default_thread, find_thread, last_thread, list_threads
 from tandem_sdk.terminal import can_ask, confirm, note, say, say_json
 
@@ -105,7 +105,7 @@ async def _list(client: Client, as_json: bool, limit: int | None, **filters: obj
 
 
 def _title(thread: Thread) -> str:
-    return one_line(thread.name or thread.preview) or "(no message yet)"
+    return thread_title(thread) or "(no message yet)"
 
 
 def _table(found: list[Thread]) -> None:
@@ -182,7 +182,7 @@ async def turns(client: Client, wanted: str) -> None:
     """List THREAD's turns, with the ids that --turn takes."""
     request = ThreadRead(thread_id=await find_thread(client, wanted), include_turns=True)
     for turn in (await client.call(request)).thread.turns:
-        undone = turn.undone and (turn.undone.files or turn.undone.conversation)
+        undone = undone_halves(turn.undone)
         texts = (item.text for item in turn.items if item.type == "userMessage")
         message = shorten(one_line(next(texts, f"({turn.kind})")), 60)
         say(f"{turn.id}  {'undone' if undone else turn.status:<11}  {message}")

@@ -3,10 +3,12 @@
 import os
 import re
 
+from tandem_protocol.approvals import Decision
 from tandem_protocol.items import Escalation, Sender
 from tandem_protocol.methods.bridges import ProposalReview
 from tandem_protocol.text import UNSEEN
-from tandem_protocol.turns import Turn
+from tandem_protocol.threads import Thread
+from tandem_protocol.turns import Turn, Undone
 
 # These phrases follow "run", for a command that asks for more than its sandbox.
 BEYOND: dict[Escalation | None, str] = {
@@ -17,6 +19,12 @@ BEYOND: dict[Escalation | None, str] = {
     "unsandboxed": " outside the sandbox",
 }
 
+DECISION_WORDS: dict[Decision, str] = {
+    "accept": "approved",
+    "acceptForSession": "approved for this thread",
+    "decline": "declined",
+    "cancel": "stopped",
+}
 _UNSEEN = re.compile(UNSEEN)
 
 
@@ -51,6 +59,28 @@ def counted(count: int, noun: str) -> str:
     if count != 1:
         noun += "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}"
+
+
+def thread_title(thread: Thread) -> str:
+    """Returns a thread's name, or else its first message, on one line."""
+    return one_line(thread.name or thread.preview)
+
+
+def failure_message(turn: Turn) -> str:
+    return turn.error.message if turn.error else "The turn failed."
+
+
+def undone_halves(undone: Undone | None) -> str:
+    """Returns "files", "conversation", "files and conversation", or "" if neither is undone."""
+    return " and ".join(half for half, taken in undone or () if taken)
+
+
+def without_cr(line: str) -> str:
+    """Drops a line's final CR, unless it follows a backslash.
+
+    There it stops a shell from continuing the line, so a reader must see it.
+    """
+    return line if line.endswith("\\\r") else line.removesuffix("\r")
 
 
 def changed_lines(turn: Turn) -> tuple[int, int] | None:

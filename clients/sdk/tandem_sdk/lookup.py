@@ -10,7 +10,7 @@ from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.threads import ThreadList, ThreadRead
 from tandem_protocol.threads import Thread
 from tandem_sdk.client import Client
-from tandem_sdk.display import one_line
+from tandem_sdk.display import thread_title
 from tandem_sdk.errors import RpcError
 
 PAGE = 100
@@ -47,7 +47,7 @@ async def find_thread(client: Client, wanted: str) -> str:
             ErrorCode.NOT_FOUND,
             f"No thread has the id or name {wanted!r}. `tandem threads` lists them.",
         )
-    rows = (f"\n  {t.id}  {one_line(t.name or t.preview)[:40]}" for t in found[:SHOWN_CANDIDATES])
+    rows = (f"\n  {t.id}  {thread_title(t)[:40]}" for t in found[:SHOWN_CANDIDATES])
     raise RpcError(
         ErrorCode.INVALID_PARAMS,
         f"{len(found)} threads match {wanted!r}. Give more of the id:{''.join(rows)}",

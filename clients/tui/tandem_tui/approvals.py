@@ -35,13 +35,6 @@ ANSWERS: dict[str, tuple[Decision, str]] = {
     "n": ("decline", "no, with note"),
     "escape": ("cancel", "stop turn"),
 }
-TITLES = {
-    None: "Run this command?",
-    "network": "Run this command with the network?",
-    "git": "Run this command with write access to .git?",
-    "git+network": "Run this command with the network and write access to .git?",
-    "unsandboxed": "Run this command outside the sandbox?",
-}
 TOOL_TITLES = {
     "hub_send": "Send this to the hub?",
     "apply_patch": "Make this change?",
@@ -158,7 +151,7 @@ class Approvals(Listener):
             grant = grant and grant.replace(
                 f"`{request.command}` in {request.cwd}", "this command in this folder"
             )
-            title, folder = TITLES[request.full_escalation], request.cwd
+            title, folder = f"Run this command{BEYOND[request.full_escalation]}?", request.cwd
             body = split(*highlight(request.command, "bash"), gutter=[("$ ", BOLD)], words=False)
         else:
             title, body = "Make this change?", []

@@ -11,7 +11,7 @@ from tandem_protocol.methods.threads import ThreadList
 from tandem_protocol.text import shorten
 from tandem_protocol.threads import Thread
 from tandem_sdk import SdkError
-from tandem_sdk.display import one_line, short_path
+from tandem_sdk.display import one_line, short_path, thread_title
 from tandem_tui.branch import branch_of
 from tandem_tui.dialogs import Picker
 from tandem_tui.session import Session
@@ -77,7 +77,7 @@ class ThreadPicker(Picker[str]):
         ]
 
     def _entry(self, thread: Thread) -> Entry[str]:
-        title = shorten(one_line(thread.name or thread.preview), TITLE_CHARS) or "(no message)"
+        title = shorten(thread_title(thread), TITLE_CHARS) or "(no message)"
         facts = [*["by a script"] * thread.scripted, ago(thread.updated_at)]
         if thread.cwd != self._session.cwd:
             facts.append(one_line(PurePath(thread.cwd).name))

@@ -9,6 +9,7 @@ from tandem_protocol import events as ev
 from tandem_protocol import items
 from tandem_protocol.turns import Tokens, Turn
 from tandem_sdk import Event, Transcript
+from tandem_sdk.display import failure_message
 from tandem_sdk.terminal import say_json
 
 Json = dict[str, Any]
@@ -80,7 +81,7 @@ def _emit_end(turn: Turn) -> None:
         edited["evidence"] = turn.evidence.model_dump(by_alias=False, exclude=UNLISTED)
     # Codex's SDK takes a run that ends without `turn.failed` for a success.
     if turn.status == "failed" or (turn.error and turn.error.spent == "cost"):
-        message = turn.error.message if turn.error else "The turn failed."
+        message = failure_message(turn)
         _emit("error", message=message)
         spent = {"usage": usage} if turn.usage else {}
         _emit("turn.failed", error={"message": message}, **spent, **edited)

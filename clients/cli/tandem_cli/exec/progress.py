@@ -16,19 +16,22 @@ from tandem_protocol.items import Change
 from tandem_protocol.text import shorten
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, Transcript
-from tandem_sdk.display import change_summary, counted, one_line, sender_label, short_path
+from tandem_sdk.display import (
+    DECISION_WORDS,
+    change_summary,
+    counted,
+    one_line,
+    sender_label,
+    short_path,
+    without_cr,
+)
 from tandem_sdk.terminal import note
 
 OUTPUT_LINES = 14
 DIFF_LINES = 30
 LINE_CHARS = 200
 STEP_MARKS = {"pending": "[ ]", "inProgress": "[>]", "completed": "[x]"}
-DECISIONS = {
-    "accept": "approved",
-    "acceptForSession": "approved for this thread",
-    "decline": "declined",
-    "cancel": "declined",
-}
+DECISIONS = DECISION_WORDS | {"cancel": "declined"}
 OUTCOMES = {"failedToStart": "failed to start", "lost": "cut off", "ran": "failed", None: "failed"}
 
 SIGNS = {"add": "+", "delete": "-", "update": ""}
@@ -179,8 +182,7 @@ def show_change(
     out(f"{kind.type} {short_path(change.path, cwd, tilde=False)}{moved}", bold=True)
     lines = change.diff.removesuffix("\n").split("\n") if change.diff else []
     for line in lines[:most_lines]:
-        # A CR after a backslash shows, since it stops a shell from continuing the line.
-        row = SIGNS[kind.type] + (line if line.endswith("\\\r") else line.removesuffix("\r"))
+        row = SIGNS[kind.type] + without_cr(line)
         out(f"  {row}", fg=COLOURS.get(row[:1]))
     if most_lines and len(lines) > most_lines:
         out(f"  … {counted(len(lines) - most_lines, 'more line')}", dim=True)

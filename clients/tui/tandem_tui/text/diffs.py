@@ -12,7 +12,7 @@ from rich.style import Style
 
 from tandem_protocol.diffs import HUNK_HEADER, file_sections, names_in
 from tandem_protocol.items import Change, ChangeKind
-from tandem_sdk.display import counted, short_path
+from tandem_sdk.display import counted, short_path, without_cr
 from tandem_tui.text.lines import BAD, BOLD, DIM, GOOD, PLAIN, Line, Part, Span, by_line
 from tandem_tui.text.markdown import highlight, language_of
 from tandem_tui.text.shades import SHADES
@@ -92,9 +92,8 @@ def _rows(text: str) -> list[str]:
     rows = text.removesuffix("\n").split("\n") if text else []
     ended = rows if text.endswith("\n") else rows[:-1]
     ended = [row for row in ended if not NO_FILE_LINE.match(row)]
-    # A CR after a backslash always shows, since it stops a shell from continuing the line.
     if all(row.endswith("\r") for row in ended):
-        return [row if row.endswith("\\\r") else row.removesuffix("\r") for row in rows]
+        return [without_cr(row) for row in rows]
     return rows
 
 

@@ -11,7 +11,7 @@ from tandem_protocol.items import AgentMessage, Item, UserMessage, is_question
 from tandem_protocol.turns import Turn
 from tandem_protocol.version import VERSION
 from tandem_sdk import CaughtUp, Event
-from tandem_sdk.display import counted, short_path
+from tandem_sdk.display import DECISION_WORDS, counted, short_path
 from tandem_tui.session import Session
 from tandem_tui.text import phrases
 from tandem_tui.text.lines import (
@@ -44,12 +44,6 @@ from tandem_tui.transcript.turns import (
 # A note's place is the number of items before it, or AFTER if it follows the whole turn.
 AFTER = -1
 GOAL_FIELDS_SHOWN = ("objective", "check", "status", "created_at")
-DECISIONS = {
-    "accept": "approved",
-    "acceptForSession": "approved for this thread",
-    "decline": "declined",
-    "cancel": "stopped",
-}
 
 
 BLOCKS: dict[type, type[ItemBlock]] = {  # type: ignore[type-arg]  # Each takes its own kind.
@@ -251,7 +245,7 @@ class Outline:
             ):
                 who = f" by {self.session.name(event.by)}" if event.by else ""
                 why = f": {event.note}" if event.note else ""
-                verdict = DECISIONS[event.decision] + who + why
+                verdict = DECISION_WORDS[event.decision] + who + why
                 item = self.session.transcript.item(event.item_id)
                 if item and isinstance(asked := outline.block(item), ToolBlock):
                     # If nobody stopped it, the turn has ended, and the call itself says so.

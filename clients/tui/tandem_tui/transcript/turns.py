@@ -2,7 +2,7 @@
 
 from tandem_protocol.items import CommandExecution, DynamicToolCall, FileChange, ToolItem
 from tandem_protocol.turns import PlanStep, Proposal, Turn
-from tandem_sdk.display import changed_lines, counted, one_line
+from tandem_sdk.display import changed_lines, counted, failure_message, one_line, undone_halves
 from tandem_tui.session import Session, Tone
 from tandem_tui.text import phrases
 from tandem_tui.text.diffs import file_diff, totals
@@ -50,8 +50,8 @@ def note(text: str, tone: Tone) -> StaticBlock:
 
 
 def undone(turn: Turn) -> str:
-    halves = [half for half, taken in turn.undone or () if taken]
-    return f"undone ({' and '.join(halves)})" if halves else ""
+    halves = undone_halves(turn.undone)
+    return f"undone ({halves})" if halves else ""
 
 
 def proposal_preview(proposal: Proposal, cwd: str) -> str:
@@ -223,7 +223,7 @@ class EndingBlock(TurnBlock):
     def _outcome(self) -> list[Line]:
         turn = self.turn
         if turn.status == "failed":
-            message = turn.error.message if turn.error else "The turn failed."
+            message = failure_message(turn)
             return split((message.strip(), BAD), gutter=[("✗ ", BAD + BOLD)])
         if turn.status == "interrupted":
             word = "Interrupted" if turn.started_at else "Cancelled before it started"
