@@ -8,15 +8,19 @@ from tandem_protocol.home import Home
 
 
 def plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns the table with its keys in lower case, and with underscores for dashes."""
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def decode_settings(content: bytes) -> str:
+    """Returns the text of a file that a person saved, with LF as its line ending."""
+    return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def config_table(home: Home, *path: str) -> dict[str, Any]:
     """Returns a table of config.toml, or an empty one if it is missing or the file is broken."""
     try:
-        content = home.config.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-        table = plain_keys(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+        table = plain_keys(tomllib.loads(decode_settings(home.config.read_bytes())))
         for name in path:
             table = table[name]
         return plain_keys(table)

@@ -23,7 +23,7 @@ from pydantic import (
     field_validator,
 )
 
-from tandem_sdk.config import plain_keys
+from tandem_sdk.config import decode_settings, plain_keys
 from tandem_sdk.display import visible
 
 if TYPE_CHECKING:
@@ -217,10 +217,7 @@ def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise BadInput(f"{path} is larger than 1 MiB. Check that it is the right file.")
-        content = path.read_bytes()
-        return (
-            content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
-        )
+        return decode_settings(path.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
