@@ -37,7 +37,7 @@ COMMANDS = {
     "logout": ("tandem_cli.login:logout", "Remove a saved key."),
     "import": ("tandem_cli.imports:import_command", "Bring over Claude Code's and Codex's setup."),
     "threads": ("tandem_cli.threads:threads", "List, search, name, fork and delete threads."),
-    "undo": ("tandem_cli.threads:undo", "Take back a turn, or redo it."),
+    "undo": ("tandem_cli.undo:undo", "Take back a turn, or redo it."),
     "trust": ("tandem_cli.permissions:trust", "Approve a project's instructions and config."),
     "mcp": ("tandem_cli.mcp:mcp", "Add, list, enable and remove MCP servers."),
     "policy": ("tandem_cli.permissions:policy", "Explain what the rules make of a command."),

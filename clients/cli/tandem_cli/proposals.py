@@ -2,7 +2,6 @@
 
 import click
 
-from tandem_cli.exec.progress import EVIDENCE_COLOURS, show_change
 from tandem_cli.owner import call, with_owner
 from tandem_protocol.board import BoardRow
 from tandem_protocol.methods import bridges as m
@@ -10,7 +9,7 @@ from tandem_protocol.methods.board import BoardRead
 from tandem_protocol.text import shorten
 from tandem_sdk import Client
 from tandem_sdk.display import one_line, review_facts, sender_label, short_path
-from tandem_sdk.terminal import confirm, note, say, say_json
+from tandem_sdk.terminal import EVIDENCE_COLOURS, confirm, note, say, say_json, show_change
 
 LINE_CHARS = 100
 

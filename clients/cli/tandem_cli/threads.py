@@ -1,4 +1,4 @@
-"""`tandem threads` lists and manages threads, and `tandem undo` takes back their turns."""
+"""`tandem threads` lists and manages threads."""
 
 import os
 import shutil
@@ -14,14 +14,13 @@ from tandem_protocol.methods.threads import (
     ThreadRead,
     ThreadUnarchive,
 )
-from tandem_protocol.methods.turns import Reverted, TurnRedo, TurnUndo
 from tandem_protocol.text import shorten
 from tandem_protocol.threads import Thread
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import Client
-from tandem_sdk.display import one_line, short_path, thread_title, undone_halves
+from tandem_sdk.display import one_line, thread_title, undone_halves
 from tandem_sdk.lookup import default_thread, find_thread, last_thread, list_threads
-from tandem_sdk.terminal import can_ask, confirm, note, say, say_json
+from tandem_sdk.terminal import confirm, note, say, say_json
 
 TABLE_ROWS = 30
 FOLDER_WIDTH = 16
@@ -104,7 +103,7 @@ async def _list(client: Client, as_json: bool, limit: int | None, **filters: obj
         note(f"There are more than these {limit}. Raise --limit, or use --search.")
 
 
-def _title(thread: Thread) -> str:
+def title_of(thread: Thread) -> str:
     return thread_title(thread) or "(no message yet)"
 
 
@@ -118,7 +117,7 @@ def _table(found: list[Thread]) -> None:
                 f"{datetime.fromtimestamp(thread.updated_at):%Y-%m-%d %H:%M}",
                 "asking" if thread.status.active_flags else state,
                 shorten(one_line(thread.cwd.rpartition("/")[2] or "/"), FOLDER_WIDTH),
-                _title(thread),
+                title_of(thread),
             )
         )
     widths = [max(len(row[column]) for row in rows) + 2 for column in range(4)]
@@ -195,14 +194,14 @@ def delete(wanted: str | None, yes: bool) -> None:
     """Delete THREAD for good. The project's files stay as they are."""
     if wanted is None and yes:  # A script's unset variable must not delete the person's thread.
         raise click.UsageError("With --yes, name the THREAD.")
-    thread = _read(wanted=default_thread() if wanted is None else wanted)
-    question = f"Delete {thread.id} ({shorten(_title(thread), 60)}) for good?"
+    thread = read_thread(wanted=default_thread() if wanted is None else wanted)
+    question = f"Delete {thread.id} ({shorten(title_of(thread), 60)}) for good?"
     confirm(question, yes, "Deleting cannot be undone. Add --yes, or archive the thread.")
     _delete(thread_id=thread.id)
 
 
 @with_owner
-async def _read(client: Client, wanted: str) -> Thread:
+async def read_thread(client: Client, wanted: str) -> Thread:
     return (await client.call(ThreadRead(thread_id=await find_thread(client, wanted)))).thread
 
 
@@ -210,108 +209,3 @@ async def _read(client: Client, wanted: str) -> Thread:
 async def _delete(client: Client, thread_id: str) -> None:
     await client.call(ThreadDelete(thread_id=thread_id))
     say(f"Deleted {thread_id}.")
-
-
-@click.command()
-@click.argument("thread", required=False)
-@click.option("--turn", metavar="ID", help="By default the newest that it applies to.")
-@click.option("--redo", is_flag=True, help="Put back a turn that was undone.")
-@click.option("--files-only", is_flag=True, help="Leave the conversation as it is.")
-@click.option("--conversation-only", is_flag=True, help="Leave the files as they are.")
-@click.option("-y", "--yes", is_flag=True, help="Include the files that commands changed.")
-@click.option("--edits-only", is_flag=True, help="Leave the files that commands changed.")
-@click.option("--skip-conflicts", is_flag=True, help="Go on, and leave files changed since.")
-@click.option("--dry-run", is_flag=True, help="List the files, and change nothing.")
-def undo(
-    thread: str | None,
-    turn: str | None,
-    redo: bool,
-    files_only: bool,
-    conversation_only: bool,
-    yes: bool,
-    edits_only: bool,
-    skip_conflicts: bool,
-    dry_run: bool,
-) -> None:
-    """Take back a turn of THREAD: its changes to files, and its part of the conversation.
-
-    Files that changed while its commands ran are listed and asked about. Files that someone else
-    has changed since are never overwritten. Exits 1 if a file could not be restored.
-
-    THREAD is by default your last thread in this folder, never a script's.
-    """
-    if files_only and conversation_only:
-        raise click.UsageError("Give --files-only or --conversation-only, not both.")
-    request = (TurnRedo if redo else TurnUndo)(
-        thread_id=_announced_default() if thread is None else thread,
-        turn_id=turn,
-        files=not conversation_only,
-        conversation=not files_only,
-        others="keep" if edits_only else "revert" if yes else "ask",
-        skip_conflicts=skip_conflicts,
-        dry_run=dry_run,
-    )
-    result = _send(request=request)
-    _list_files(result, request)
-    if dry_run:
-        say(f"Nothing was changed. This is for turn {result.turn_id}.")
-        return
-    if not result.applied and request.others == "ask" and (skip_conflicts or not result.conflicts):
-        request.turn_id = result.turn_id
-        request.others = "revert" if _confirm_others() else "keep"
-        result = _send(request=request)
-    if not result.applied:
-        raise click.ClickException(
-            "Nothing was changed, since someone else or a later turn has changed files too. "
-            "Add --skip-conflicts to leave those as they are and go on with the rest."
-        )
-    if result.unrestored:
-        paths = "".join(
-            f"\n  {short_path(path, os.getcwd(), tilde=False)}" for path in result.unrestored
-        )
-        raise click.ClickException(
-            f"Turn {result.turn_id} was {'redone' if redo else 'undone'} only in part. "
-            f"Could not restore:{paths}"
-        )
-    halves = "files" if files_only else "conversation" if conversation_only else ""
-    say(f"{'Redid' if redo else 'Undid'} turn {result.turn_id}{halves and f': its {halves} only'}.")
-
-
-def _announced_default() -> str:
-    thread = _read(wanted=default_thread())
-    note(f"In your last thread here: {shorten(_title(thread), 60)}")
-    return thread.id
-
-
-@with_owner
-async def _send(client: Client, request: TurnUndo | TurnRedo) -> Reverted:
-    request.thread_id = await find_thread(client, request.thread_id)
-    return await client.call(request)
-
-
-def _confirm_others() -> bool:
-    if not can_ask():
-        raise click.ClickException(
-            "Nothing was changed. Add --yes to include the files that changed while its commands "
-            "ran, or --edits-only to leave them."
-        )
-    question = "Include the files that changed while its commands ran? (Ctrl-C changes nothing)"
-    return click.confirm(question, default=None, err=True)
-
-
-def _list_files(result: Reverted, request: TurnUndo | TurnRedo) -> None:
-    kept = " (left as they are)" if request.others == "keep" else ""
-    groups = {
-        "Edited by the turn": result.edited,
-        f"Changed while its commands ran{kept}": result.others,
-        "Also changed by someone else, or later (left as they are)": result.conflicts,
-    }
-    for title, paths in groups.items():
-        if paths:
-            say(f"{title}:")
-        for path in paths:
-            say(f"  {short_path(path, os.getcwd(), tilde=False)}")
-    if request.files and not (any(groups.values()) or result.unrestored):
-        say("No changed files are on record for this turn. Ignored folders are not covered.")
-    for sentence in result.uncovered:
-        say(f"Not covered: {sentence}", fg="yellow")

@@ -4,12 +4,11 @@ import os
 
 import click
 
-from tandem_cli.exec.progress import COLOURS
 from tandem_cli.owner import call, folder_option
 from tandem_protocol.methods import worktrees as m
 from tandem_protocol.text import shorten
 from tandem_sdk.display import counted, one_line
-from tandem_sdk.terminal import confirm, note, say, say_exactly, say_json, warn
+from tandem_sdk.terminal import DIFF_COLOURS, confirm, note, say, say_exactly, say_json, warn
 
 SHOWN_ROWS = 20
 TASK_CHARS = 76
@@ -62,7 +61,7 @@ def diff(name: str) -> None:
         note("No changes.")
     elif os.isatty(1):
         for line in found.diff.removesuffix("\n").split("\n"):
-            say(line.removesuffix("\r"), fg=COLOURS.get(line[:1]))
+            say(line.removesuffix("\r"), fg=DIFF_COLOURS.get(line[:1]))
     else:
         say_exactly(found.diff)
 

@@ -3,12 +3,22 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
-from tandem_sdk.display import visible
+from tandem_protocol.items import Change
+from tandem_sdk.display import (
+    counted,
+    short_path,
+    visible,
+    without_cr,
+)
+
+DIFF_SIGNS = {"add": "+", "delete": "-", "update": ""}
+DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+EVIDENCE_COLOURS = {"passed": "green", "failed": "red", "untested": "yellow"}
 
 
 def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
@@ -52,3 +62,18 @@ def say_exactly(text: str) -> None:
         say(text, nl=False)
     else:
         click.echo(text.encode(), nl=False)
+
+
+def show_change(
+    change: Change, cwd: str, most_lines: int | None, out: Callable[..., None] = note
+) -> None:
+    """Prints a change to a file as a diff, of at most `most_lines` lines."""
+    kind = change.kind
+    moved = f" -> {short_path(kind.move_path, cwd, tilde=False)}" if kind.move_path else ""
+    out(f"{kind.type} {short_path(change.path, cwd, tilde=False)}{moved}", bold=True)
+    lines = change.diff.removesuffix("\n").split("\n") if change.diff else []
+    for line in lines[:most_lines]:
+        row = DIFF_SIGNS[kind.type] + without_cr(line)
+        out(f"  {row}", fg=DIFF_COLOURS.get(row[:1]))
+    if most_lines and len(lines) > most_lines:
+        out(f"  … {counted(len(lines) - most_lines, 'more line')}", dim=True)

@@ -7,7 +7,6 @@ import shlex
 import termios
 import tty
 
-from tandem_cli.exec.progress import show_change
 from tandem_protocol.approvals import (
     ApprovalRequest,
     CommandApproval,
@@ -19,7 +18,7 @@ from tandem_protocol.events import ApprovalResolved
 from tandem_protocol.items import FileChange
 from tandem_sdk import Event, LiveThread, RpcError
 from tandem_sdk.display import BEYOND, one_line
-from tandem_sdk.terminal import note
+from tandem_sdk.terminal import note, show_change
 
 STDIN = 0
 MAX_NOTE_CHARS = 10_000

@@ -5,14 +5,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
 from textwrap import indent
 
 import click
 
 from tandem_protocol import events as ev
 from tandem_protocol import items
-from tandem_protocol.items import Change
 from tandem_protocol.text import shorten
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, Transcript
@@ -22,10 +20,8 @@ from tandem_sdk.display import (
     counted,
     one_line,
     sender_label,
-    short_path,
-    without_cr,
 )
-from tandem_sdk.terminal import note
+from tandem_sdk.terminal import EVIDENCE_COLOURS, note, show_change
 
 OUTPUT_LINES = 14
 DIFF_LINES = 30
@@ -33,10 +29,6 @@ LINE_CHARS = 200
 STEP_MARKS = {"pending": "[ ]", "inProgress": "[>]", "completed": "[x]"}
 DECISIONS = DECISION_WORDS | {"cancel": "declined"}
 OUTCOMES = {"failedToStart": "failed to start", "lost": "cut off", "ran": "failed", None: "failed"}
-
-SIGNS = {"add": "+", "delete": "-", "update": ""}
-COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-EVIDENCE_COLOURS = {"passed": "green", "failed": "red", "untested": "yellow"}
 
 
 def show_warning(event: Event) -> None:
@@ -171,21 +163,6 @@ def _show_failure(item: items.ToolItem) -> None:
     if item.status != "completed":
         outcome = OUTCOMES.get(item.outcome, item.outcome)
         note(f"  {outcome}{f': {one_line(item.reason)}' if item.reason else ''}", fg="red")
-
-
-def show_change(
-    change: Change, cwd: str, most_lines: int | None, out: Callable[..., None] = note
-) -> None:
-    """Prints a change to a file as a diff, of at most `most_lines` lines."""
-    kind = change.kind
-    moved = f" -> {short_path(kind.move_path, cwd, tilde=False)}" if kind.move_path else ""
-    out(f"{kind.type} {short_path(change.path, cwd, tilde=False)}{moved}", bold=True)
-    lines = change.diff.removesuffix("\n").split("\n") if change.diff else []
-    for line in lines[:most_lines]:
-        row = SIGNS[kind.type] + without_cr(line)
-        out(f"  {row}", fg=COLOURS.get(row[:1]))
-    if most_lines and len(lines) > most_lines:
-        out(f"  … {counted(len(lines) - most_lines, 'more line')}", dim=True)
 
 
 class Countdown:

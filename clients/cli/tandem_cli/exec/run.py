@@ -25,7 +25,6 @@ from tandem_sdk import Client, Event, LiveThread, RpcError, SdkError, Transcript
 from tandem_sdk.lookup import find_thread
 from tandem_sdk.terminal import note, say_exactly, say_json
 
-CLIENT_NAME = EXEC_CLIENT
 INTERRUPT_WAIT_S = 10
 
 EXIT_CODES = {"completed": 0, "met": 0, "interrupted": 130}
@@ -88,7 +87,7 @@ async def connected(job: Job) -> AsyncIterator[OpenClient]:
     role: Role = "human" if job.asks else "script"
     try:
         async with Client(
-            CLIENT_NAME, role=role, env=job.env, reconnect=False, answers_questions=job.asks
+            EXEC_CLIENT, role=role, env=job.env, reconnect=False, answers_questions=job.asks
         ) as client:
             if client.notice:
                 note(client.notice, fg="yellow")

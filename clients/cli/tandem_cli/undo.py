@@ -1,0 +1,122 @@
+"""`tandem undo` takes back a turn, or redoes it."""
+
+import os
+
+import click
+
+from tandem_cli.owner import with_owner
+from tandem_cli.threads import (
+    read_thread,
+    title_of,
+)
+from tandem_protocol.methods.turns import Reverted, TurnRedo, TurnUndo
+from tandem_protocol.text import shorten
+from tandem_sdk import Client
+from tandem_sdk.display import short_path
+from tandem_sdk.lookup import default_thread, find_thread
+from tandem_sdk.terminal import can_ask, note, say
+
+
+@click.command()
+@click.argument("thread", required=False)
+@click.option("--turn", metavar="ID", help="By default the newest that it applies to.")
+@click.option("--redo", is_flag=True, help="Put back a turn that was undone.")
+@click.option("--files-only", is_flag=True, help="Leave the conversation as it is.")
+@click.option("--conversation-only", is_flag=True, help="Leave the files as they are.")
+@click.option("-y", "--yes", is_flag=True, help="Include the files that commands changed.")
+@click.option("--edits-only", is_flag=True, help="Leave the files that commands changed.")
+@click.option("--skip-conflicts", is_flag=True, help="Go on, and leave files changed since.")
+@click.option("--dry-run", is_flag=True, help="List the files, and change nothing.")
+def undo(
+    thread: str | None,
+    turn: str | None,
+    redo: bool,
+    files_only: bool,
+    conversation_only: bool,
+    yes: bool,
+    edits_only: bool,
+    skip_conflicts: bool,
+    dry_run: bool,
+) -> None:
+    """Take back a turn of THREAD: its changes to files, and its part of the conversation.
+
+    Files that changed while its commands ran are listed and asked about. Files that someone else
+    has changed since are never overwritten. Exits 1 if a file could not be restored.
+
+    THREAD is by default your last thread in this folder, never a script's.
+    """
+    if files_only and conversation_only:
+        raise click.UsageError("Give --files-only or --conversation-only, not both.")
+    request = (TurnRedo if redo else TurnUndo)(
+        thread_id=_announced_default() if thread is None else thread,
+        turn_id=turn,
+        files=not conversation_only,
+        conversation=not files_only,
+        others="keep" if edits_only else "revert" if yes else "ask",
+        skip_conflicts=skip_conflicts,
+        dry_run=dry_run,
+    )
+    result = _send(request=request)
+    _list_files(result, request)
+    if dry_run:
+        say(f"Nothing was changed. This is for turn {result.turn_id}.")
+        return
+    if not result.applied and request.others == "ask" and (skip_conflicts or not result.conflicts):
+        request.turn_id = result.turn_id
+        request.others = "revert" if _confirm_others() else "keep"
+        result = _send(request=request)
+    if not result.applied:
+        raise click.ClickException(
+            "Nothing was changed, since someone else or a later turn has changed files too. "
+            "Add --skip-conflicts to leave those as they are and go on with the rest."
+        )
+    if result.unrestored:
+        paths = "".join(
+            f"\n  {short_path(path, os.getcwd(), tilde=False)}" for path in result.unrestored
+        )
+        raise click.ClickException(
+            f"Turn {result.turn_id} was {'redone' if redo else 'undone'} only in part. "
+            f"Could not restore:{paths}"
+        )
+    halves = "files" if files_only else "conversation" if conversation_only else ""
+    say(f"{'Redid' if redo else 'Undid'} turn {result.turn_id}{halves and f': its {halves} only'}.")
+
+
+def _announced_default() -> str:
+    thread = read_thread(wanted=default_thread())
+    note(f"In your last thread here: {shorten(title_of(thread), 60)}")
+    return thread.id
+
+
+@with_owner
+async def _send(client: Client, request: TurnUndo | TurnRedo) -> Reverted:
+    request.thread_id = await find_thread(client, request.thread_id)
+    return await client.call(request)
+
+
+def _confirm_others() -> bool:
+    if not can_ask():
+        raise click.ClickException(
+            "Nothing was changed. Add --yes to include the files that changed while its commands "
+            "ran, or --edits-only to leave them."
+        )
+    question = "Include the files that changed while its commands ran? (Ctrl-C changes nothing)"
+    return click.confirm(question, default=None, err=True)
+
+
+def _list_files(result: Reverted, request: TurnUndo | TurnRedo) -> None:
+    kept = " (left as they are)" if request.others == "keep" else ""
+    groups = {
+        "Edited by the turn": result.edited,
+        f"Changed while its commands ran{kept}": result.others,
+        "Also changed by someone else, or later (left as they are)": result.conflicts,
+    }
+    for title, paths in groups.items():
+        if paths:
+            say(f"{title}:")
+        for path in paths:
+            say(f"  {short_path(path, os.getcwd(), tilde=False)}")
+    if request.files and not (any(groups.values()) or result.unrestored):
+        say("No changed files are on record for this turn. Ignored folders are not covered.")
+    for sentence in result.uncovered:
+        say(f"Not covered: {sentence}", fg="yellow")
