@@ -1,12 +1,18 @@
-"""Answers the methods that an editor calls. An ACP session is a thread, and has the thread's id."""
+"""`tandem acp` answers the methods that an editor calls, on stdin and stdout.
+
+An ACP session is a thread, and has the thread's id.
+"""
 
 import asyncio
+import os
+import stat
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import acp
+import click
 from acp import schema as s
 from acp.connection import StreamDirection, StreamEvent
 
@@ -22,6 +28,7 @@ from tandem_protocol.version import VERSION
 from tandem_protocol.vocabulary import Role
 from tandem_sdk import Client, LiveThread, RpcError, SdkError
 from tandem_sdk.display import failure_message, thread_title
+from tandem_sdk.flags import with_choices
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +62,7 @@ async def serve(role: Role, choices: dict[str, Any]) -> None:
                 session.stop()
 
 
-def _explained(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+def _with_acp_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
     @wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
@@ -137,13 +144,13 @@ class Agent:
             ),
         )
 
-    @_explained
+    @_with_acp_errors
     async def authenticate(self, **_: Any) -> s.AuthenticateResponse:
         if not (await self._client.call(ModelList())).data:
             raise acp.RequestError(AUTH_REQUIRED, NO_MODEL)
         return s.AuthenticateResponse()
 
-    @_explained
+    @_with_acp_errors
     async def new_session(
         self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> s.NewSessionResponse:
@@ -158,7 +165,7 @@ class Agent:
         session = await self._open(thread, mcp_servers)
         return s.NewSessionResponse(session_id=thread.id, **session.settings.offered())
 
-    @_explained
+    @_with_acp_errors
     async def load_session(
         self, session_id: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> s.LoadSessionResponse:
@@ -171,7 +178,7 @@ class Agent:
         session.follow()
         return s.LoadSessionResponse(**session.settings.offered())
 
-    @_explained
+    @_with_acp_errors
     async def resume_session(
         self, session_id: str, mcp_servers: list[Any] | None = None, **_: Any
     ) -> s.ResumeSessionResponse:
@@ -179,7 +186,7 @@ class Agent:
         session.follow()
         return s.ResumeSessionResponse(**session.settings.offered())
 
-    @_explained
+    @_with_acp_errors
     async def close_session(self, session_id: str, **_: Any) -> s.CloseSessionResponse:
         session = self._session(session_id)
         await session.cancel()
@@ -187,7 +194,7 @@ class Agent:
         await session.thread.leave()
         return s.CloseSessionResponse()
 
-    @_explained
+    @_with_acp_errors
     async def list_sessions(
         self, cwd: str | None = None, cursor: str | None = None, **_: Any
     ) -> s.ListSessionsResponse:
@@ -204,7 +211,7 @@ class Agent:
         ]
         return s.ListSessionsResponse(sessions=sessions, next_cursor=page.next_cursor)
 
-    @_explained
+    @_with_acp_errors
     async def prompt(self, session_id: str, prompt: list[Block], **_: Any) -> s.PromptResponse:
         turn = await self._session(session_id).run(prompt)
         reason = _stop_reason(turn)
@@ -218,11 +225,11 @@ class Agent:
         if session := self.sessions.get(session_id):
             await session.cancel()
 
-    @_explained
+    @_with_acp_errors
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         await self._session(session_id).settings.choose("sandbox", mode_id)
 
-    @_explained
+    @_with_acp_errors
     async def set_config_option(
         self, session_id: str, config_id: str, value: str | bool, **_: Any
     ) -> s.SetSessionConfigOptionResponse:
@@ -251,3 +258,26 @@ class Agent:
         session.has_forms = self._has_forms
         self.sessions[thread.id] = session
         return session
+
+
+@click.command("acp")
+@click.option(
+    "--role",
+    type=click.Choice(["human", "script"], case_sensitive=False),
+    default="human",
+    help="Use script for a client with no person behind it: it is asked for no approval.",
+)
+@click.option("--login", is_flag=True, help="Run `tandem login`, as an editor does to sign in.")
+@with_choices
+def acp_command(role: Literal["human", "script"], login: bool, choices: dict[str, Any]) -> None:
+    """Serve an editor over the Agent Client Protocol. The flags apply to new threads."""
+    if login:  # An editor can only add arguments to the command that it was given.
+        root = click.get_current_context().find_root()
+        root.command.main(["login"], prog_name=root.info_name)
+    if not all(stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for fd in (0, 1)):
+        raise click.UsageError(
+            "This speaks JSON-RPC on pipes. Name `tandem acp` as an agent in your editor's "
+            "settings, and the editor starts it."
+        )
+
+    asyncio.run(serve(role, choices))

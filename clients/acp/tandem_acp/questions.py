@@ -1,6 +1,6 @@
-"""Puts the model's questions to the person in the editor.
+"""Puts approval requests and the model's questions to the person in the editor.
 
-Both ways of asking return the answers by each question's id, or None if the editor cancelled.
+Both `ask_` functions return the answers by each question's id, or None if the editor cancelled.
 """
 
 from typing import Any
@@ -8,9 +8,60 @@ from typing import Any
 import acp
 from acp import schema as s
 
-from tandem_protocol.approvals import UserInputRequest, UserQuestion
+from tandem_acp.tool_calls import code_block, describe, short_title
+from tandem_protocol.approvals import (
+    ApprovalRequest,
+    CommandApproval,
+    Decision,
+    UserInputRequest,
+    UserQuestion,
+)
+from tandem_protocol.items import (
+    FileChange,
+)
+from tandem_sdk import Transcript
+from tandem_sdk.display import BEYOND, one_line, sender_label
 
 Answers = dict[str, list[str]]
+
+PERMISSION_OPTIONS: dict[Decision, s.PermissionOption] = {
+    "accept": s.PermissionOption(option_id="accept", name="Allow once", kind="allow_once"),
+    "acceptForSession": s.PermissionOption(
+        option_id="acceptForSession", name="Always allow in this thread", kind="allow_always"
+    ),
+    "decline": s.PermissionOption(option_id="decline", name="Decline", kind="reject_once"),
+}
+
+
+def permission_options(request: ApprovalRequest) -> dict[Decision, s.PermissionOption]:
+    return {
+        key: each for key, each in PERMISSION_OPTIONS.items() if key in request.available_decisions
+    }
+
+
+def permission_request(request: ApprovalRequest, transcript: Transcript) -> dict[str, Any]:
+    """Returns the fields of a tool call that shows all that is asked, however long."""
+    fields: dict[str, Any] = {"kind": "other", "title": "Make this change", "content": []}
+    facts = {"Reason": request.reason, "Sender": sender_label(request.sender)}
+    if isinstance(request, CommandApproval):
+        doing = f"Call {request.tool}" if request.tool else f"Run{BEYOND[request.full_escalation]}"
+        facts["Folder"] = request.cwd
+        fields = {
+            "kind": "other" if request.tool else "execute",
+            "title": short_title(f"{doing}: {request.command}"),
+            "content": [code_block(request.command, "" if request.tool else "sh")],
+            "raw_input": {"command": request.command, "cwd": request.cwd},
+        }
+    elif isinstance(item := transcript.item(request.item_id), FileChange):
+        fields = describe(item, running=True)
+    facts["Always"] = request.grant
+    lines = "\n".join(f"{name}: {one_line(fact)}" for name, fact in facts.items() if fact)
+    return fields | {
+        # A subagent's call has no item in this thread, and so stands by itself.
+        "tool_call_id": str(request.request_id) if request.subagent else request.item_id,
+        "status": "pending",
+        "content": [*fields["content"], code_block(lines)],
+    }
 
 
 async def ask_in_form(editor: acp.Client, request: UserInputRequest) -> Answers | None:

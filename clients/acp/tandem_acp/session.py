@@ -9,8 +9,8 @@ from acp import schema as s
 from pydantic import ValidationError
 
 from tandem_acp import prompts, questions
+from tandem_acp.questions import permission_options, permission_request
 from tandem_acp.settings import Settings
-from tandem_acp.tool_calls import permission_options, permission_request
 from tandem_acp.updates import Update, Updates, note
 from tandem_protocol import events as ev
 from tandem_protocol.approvals import ApprovalRequest, Decision, UserInputRequest
@@ -144,7 +144,7 @@ class Session:
                 await self.thread.answer(request, decision)
 
     async def _ask_questions(self, request: UserInputRequest) -> None:
-        """An error leaves the questions to another human."""
+        """Asks the model's questions in the editor. An error leaves them to another human."""
         ask = questions.ask_in_form if self.has_forms else questions.ask_as_permissions
         with suppress(acp.RequestError, ValidationError, ConnectionError, SdkError):
             if (answers := await ask(self._editor, request)) is not None:

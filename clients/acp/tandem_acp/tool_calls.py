@@ -1,4 +1,4 @@
-"""Shows commands, edits and other calls as ACP's tool calls, and approvals as its requests."""
+"""Shows commands, edits and other calls as ACP's tool calls."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from typing import Any
 import orjson
 from acp import schema as s
 
-from tandem_protocol.approvals import ApprovalRequest, CommandApproval, Decision
 from tandem_protocol.items import (
     Change,
     CommandExecution,
@@ -16,8 +15,7 @@ from tandem_protocol.items import (
     FileChange,
 )
 from tandem_protocol.text import shorten
-from tandem_sdk import Transcript
-from tandem_sdk.display import BEYOND, one_line, sender_label, verbatim, visible
+from tandem_sdk.display import one_line, verbatim, visible
 
 Call = CommandExecution | FileChange | DynamicToolCall | ContextCompaction
 Content = s.ContentToolCallContent | s.FileEditToolCallContent
@@ -29,35 +27,27 @@ COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 HUNK_HEAD = re.compile(r"^@@ -\d+(?:,\d+)? \+(\d+)(?:,\d+)? @@\n", re.MULTILINE)
 NO_NEWLINE = "\n\\ No newline at end of file"
 
-PERMISSION_OPTIONS: dict[Decision, s.PermissionOption] = {
-    "accept": s.PermissionOption(option_id="accept", name="Allow once", kind="allow_once"),
-    "acceptForSession": s.PermissionOption(
-        option_id="acceptForSession", name="Always allow in this thread", kind="allow_always"
-    ),
-    "decline": s.PermissionOption(option_id="decline", name="Decline", kind="reject_once"),
-}
 
-
-def text(words: str, language: str = "") -> s.ContentToolCallContent:
+def code_block(words: str, language: str = "") -> s.ContentToolCallContent:
     block = s.TextContentBlock(type="text", text=verbatim(words, language))
     return s.ContentToolCallContent(type="content", content=block)
 
 
-def title(words: str) -> str:
+def short_title(words: str) -> str:
     return shorten(one_line(words), TITLE_CHARS)
 
 
 def describe(item: Call, *, running: bool) -> dict[str, Any]:
     """Returns the fields that a tool call and its updates share."""
-    fields = {"tool_call_id": item.id, "content": []} | _particulars(item, running)
+    fields = {"tool_call_id": item.id, "content": []} | _fields_of_kind(item, running)
     failed = not isinstance(item, ContextCompaction) and item.status != "completed"
     fields["status"] = "in_progress" if running else "failed" if failed else "completed"
     if not isinstance(item, ContextCompaction) and item.reason:
-        fields["content"] = [*fields["content"], text(item.reason)]
+        fields["content"] = [*fields["content"], code_block(item.reason)]
     return fields
 
 
-def _particulars(item: Call, running: bool) -> dict[str, Any]:
+def _fields_of_kind(item: Call, running: bool) -> dict[str, Any]:
     match item:
         case CommandExecution():
             output = (item.aggregated_output or "")[-LIVE_OUTPUT_CHARS if running else 0 :]
@@ -65,15 +55,15 @@ def _particulars(item: Call, running: bool) -> dict[str, Any]:
             shown = (COLOURS.sub("", output).rstrip() + ending).lstrip("\n")
             return {
                 "kind": "execute",
-                "title": title(item.command),
+                "title": short_title(item.command),
                 "raw_input": {"command": item.command, "cwd": item.cwd},
-                "content": [text(shown)] if shown else [],
+                "content": [code_block(shown)] if shown else [],
             }
         case FileChange():
             names = ", ".join(each.path.rpartition("/")[2] for each in item.changes)
             return {
                 "kind": "edit",
-                "title": title(f"Edit {names}"),
+                "title": short_title(f"Edit {names}"),
                 "content": [part for each in item.changes for part in _diffs(each)],
                 "locations": [_location(each) for each in item.changes],
             }
@@ -83,9 +73,11 @@ def _particulars(item: Call, running: bool) -> dict[str, Any]:
             summary = item.subagent and item.subagent.summary
             return {
                 "kind": "read" if item.tool == "read_file" else "other",
-                "title": title(f"{item.tool} {subject or orjson.dumps(item.arguments).decode()}"),
+                "title": short_title(
+                    f"{item.tool} {subject or orjson.dumps(item.arguments).decode()}"
+                ),
                 "raw_input": item.arguments,
-                "content": [text(summary)] if summary else [],
+                "content": [code_block(summary)] if summary else [],
             }
         case ContextCompaction():
             return {"kind": "think", "title": "Compact the conversation"}
@@ -112,10 +104,10 @@ def _diffs(change: Change) -> Iterator[Content]:
     if change.kind.type == "add":
         yield diff(None, change.diff)
     elif change.kind.type == "delete":
-        yield from (text(f"Delete {change.path}"), diff(change.diff, ""))
+        yield from (code_block(f"Delete {change.path}"), diff(change.diff, ""))
     else:
         if change.kind.move_path:
-            yield text(f"Move {change.path} to {change.kind.move_path}")
+            yield code_block(f"Move {change.path} to {change.kind.move_path}")
         for hunk in HUNK_HEAD.split(change.diff)[2::2]:
             yield diff(_side(hunk, "-"), _side(hunk, "+"))
 
@@ -123,34 +115,3 @@ def _diffs(change: Change) -> Iterator[Content]:
 def _side(hunk: str, mark: str) -> str:
     rows = re.findall(rf"^[ \{mark}](.*)({re.escape(NO_NEWLINE)})?$", hunk, re.MULTILINE)
     return "".join(row if unended else f"{row}\n" for row, unended in rows)
-
-
-def permission_options(request: ApprovalRequest) -> dict[Decision, s.PermissionOption]:
-    return {
-        key: each for key, each in PERMISSION_OPTIONS.items() if key in request.available_decisions
-    }
-
-
-def permission_request(request: ApprovalRequest, transcript: Transcript) -> dict[str, Any]:
-    """Returns the fields of a tool call that shows all that is asked, however long."""
-    fields: dict[str, Any] = {"kind": "other", "title": "Make this change", "content": []}
-    facts = {"Reason": request.reason, "Sender": sender_label(request.sender)}
-    if isinstance(request, CommandApproval):
-        doing = f"Call {request.tool}" if request.tool else f"Run{BEYOND[request.full_escalation]}"
-        facts["Folder"] = request.cwd
-        fields = {
-            "kind": "other" if request.tool else "execute",
-            "title": title(f"{doing}: {request.command}"),
-            "content": [text(request.command, "" if request.tool else "sh")],
-            "raw_input": {"command": request.command, "cwd": request.cwd},
-        }
-    elif isinstance(item := transcript.item(request.item_id), FileChange):
-        fields = describe(item, running=True)
-    facts["Always"] = request.grant
-    lines = "\n".join(f"{name}: {one_line(fact)}" for name, fact in facts.items() if fact)
-    return fields | {
-        # A subagent's call has no item in this thread, and so stands by itself.
-        "tool_call_id": str(request.request_id) if request.subagent else request.item_id,
-        "status": "pending",
-        "content": [*fields["content"], text(lines)],
-    }
