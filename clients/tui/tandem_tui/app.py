@@ -29,14 +29,14 @@ from tandem_tui.composer.storage import DraftSaver
 from tandem_tui.composer.widget import Composer
 from tandem_tui.interrupts import Interrupts, confirm_quit
 from tandem_tui.plan_mode import PlanMode
-from tandem_tui.questions import Question, Questions
-from tandem_tui.session import OutgoingMessage, Session, Tone
+from tandem_tui.questions import Questions
+from tandem_tui.session import OutgoingMessage, Question, Session, Tone
 from tandem_tui.slash.table import COMMANDS
 from tandem_tui.slash.worktrees import announce
 from tandem_tui.status import Activity, Banner, Status
 from tandem_tui.subagents import Subagents
 from tandem_tui.terminal import Notifier, TerminalTitle, copy_through_tmux
-from tandem_tui.text.lines import Block, Line
+from tandem_tui.text.lines import Block
 from tandem_tui.transcript.turns import note
 from tandem_tui.transcript.view import SearchBar, TranscriptView
 from tandem_tui.widgets.scroller import Scroller
@@ -202,18 +202,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
     def flash(self, text: str) -> None:
         self.activity.flash(text)
 
-    async def ask(
-        self,
-        heading: Sequence[Line],
-        body: Sequence[Line],
-        keys: dict[str, str],
-        facts: Sequence[Line] = (),
-        *,
-        urgent: bool = False,
-        choices: Sequence[tuple[str, str]] = (),
-        several: bool = False,
-    ) -> str:
-        question = Question(heading, body, keys, facts, urgent, choices, several)
+    async def ask(self, question: Question) -> str:
         return await self.questions.ask(question)
 
     def send(self, message: OutgoingMessage) -> None:

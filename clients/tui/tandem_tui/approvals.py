@@ -20,7 +20,7 @@ from tandem_sdk import CaughtUp, Disconnected, Event, SdkError
 from tandem_sdk.display import BEYOND, one_line, short_path
 from tandem_tui.dialogs import TextEntry
 from tandem_tui.diff_viewer import DiffViewer
-from tandem_tui.session import Listener, Session
+from tandem_tui.session import Listener, Question, Session
 from tandem_tui.text.diffs import FileDiff, file_diff, file_lines, parse_indented, totals
 from tandem_tui.text.lines import BLANK, BOLD, DIM, OTHER, PLAIN, WARN, Line, split
 from tandem_tui.text.markdown import highlight
@@ -105,7 +105,7 @@ class Approvals(Listener):
         place = f"Question {index + 1} of {count}" if count > 1 else "Question"
         heading = Line((place, WARN + BOLD), (f"  {one_line(question.header)}", DIM), clip=True)
         keys = {"o": "own answer", "n": "no answer", **({"b": "back"} if index else {})}
-        return await self.session.ui.ask(
+        asked = Question(
             [heading],
             split((question.question, BOLD)),
             keys | {"escape": "stop turn"},
@@ -113,6 +113,7 @@ class Approvals(Listener):
             choices=[(each.label, each.description) for each in question.options or ()],
             several=question.multi_select,
         )
+        return await self.session.ui.ask(asked)
 
     async def _text(self, title: str) -> str | None:
         """Asks for a line of the person's own words. Returns None if they back out."""
@@ -191,8 +192,10 @@ class Approvals(Listener):
             names = (f"  {file_names([file.name for file in files])}", DIM)
             heading = [Line((f"{title}  ", WARN + BOLD), *totals(files), names, clip=True)]
         offered = keys | {"d": "full diff"} if files and len(body) > SMALL_CHANGE_LINES else keys
-        while (key := await session.ui.ask(heading, body, offered, footing, urgent=True)) == "d":
+        while True:
+            key = await session.ui.ask(Question(heading, body, offered, footing, urgent=True))
+            if key != "d":
+                return key
             answers = {letter: words for letter, words in keys.items() if letter in ("y", "n")}
             if answer := await DiffViewer(title, files, answers, footing).ask(session):
                 return answer
-        return key

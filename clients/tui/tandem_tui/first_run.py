@@ -17,7 +17,7 @@ from tandem_protocol.methods.threads import ThreadSettingsUpdate
 from tandem_sdk import RpcError
 from tandem_sdk.display import short_path
 from tandem_tui.dialogs import enter_secret, enter_text, pick
-from tandem_tui.session import Session
+from tandem_tui.session import Question, Session
 from tandem_tui.text.lines import BAD, BOLD, DIM, Line, split
 from tandem_tui.widgets.controls import Entry
 
@@ -187,7 +187,7 @@ async def ask_about_trust(session: Session, *, always: bool = False, again: bool
     ]
     keys = {"y": "yes, trust it", "n": "no, work without them", "escape": "ask next time"}
     heading = [Line((title, BOLD)), Line((meaning, DIM))]
-    if (key := await session.ui.ask(heading, files, keys)) != "escape":
+    if (key := await session.ui.ask(Question(heading, files, keys))) != "escape":
         await client.call(TrustSet(cwd=cwd, trusted=key == "y"))
         session.ui.note(
             f"{root} is {'trusted' if key == 'y' else 'not trusted'}. /trust changes that."

@@ -6,7 +6,7 @@ from tandem_protocol.events import TurnCompleted, TurnQueued
 from tandem_protocol.items import Input, TextInput
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, LiveThread
-from tandem_tui.session import Listener, Session
+from tandem_tui.session import Listener, Question, Session
 from tandem_tui.text.lines import BOLD, DIM, Line
 from tandem_tui.text.phrases import permissions, usual_authority
 
@@ -57,7 +57,7 @@ class PlanMode(Listener):
         granted = permissions(usual_authority(session.transcript.settings))
         heading = Line(("Go ahead with this plan?", BOLD), (f"  Permissions: {granted}.", DIM))
         keys = {"y": "yes, go ahead", "n": "no, keep planning", "escape": "later"}
-        if await self.session.ui.ask([heading], [], keys) == "y":
+        if await self.session.ui.ask(Question([heading], [], keys)) == "y":
             self._asking = None
             self.session.set_plan_mode(False)
             await start_turn(session, session.thread, [TextInput(text=GO_AHEAD)])

@@ -4,9 +4,7 @@ A letter picks an answer, and Enter confirms it. Any other typing goes to the co
 that letter, so a sentence never answers a question by accident.
 """
 
-import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from textual import events
 from textual.app import ComposeResult
@@ -16,6 +14,7 @@ from textual.widget import Widget
 from textual.widgets import TextArea
 
 from tandem_sdk.display import one_line
+from tandem_tui.session import Question
 from tandem_tui.text.lines import ACCENT, BLANK, BOLD, DIM, PLAIN, POINTER, WARN, Line, Part, cells
 from tandem_tui.widgets.controls import Label
 from tandem_tui.widgets.scroller import Scroller
@@ -29,44 +28,16 @@ MIN_BODY_ROWS = 2
 ROOMY_ROWS = 30
 
 
-@dataclass(eq=False)
-class Question:
-    """A question, with the future that receives the key of its answer."""
-
-    heading: Sequence[Line]
-    body: Sequence[Line]
-    # This maps each key to its meaning. One of the keys is `escape`. What follows a colon in a
-    # meaning shows only once the key is picked.
-    keys: dict[str, str]
-    # These lines stay in view below the body.
-    facts: Sequence[Line] = ()
-    # An urgent question holds up a turn, and so goes ahead of the others.
-    urgent: bool = False
-    # These labels, each with a description, are listed below the body. Digits pick them.
-    choices: Sequence[tuple[str, str]] = ()
-    # More than one choice may be picked. The answer is then all their digits.
-    several: bool = False
-    answer: "asyncio.Future[str]" = field(default_factory=asyncio.Future)
-
-    @property
-    def digits(self) -> list[str]:
-        return [str(number) for number in range(1, len(self.choices) + 1)]
-
-    def meaning(self, picked: str) -> str:
-        if picked in self.keys:
-            return self.keys[picked]
-        return ", ".join(one_line(self.choices[int(digit) - 1][0]) for digit in sorted(picked))
-
-    def lines(self, picked: str) -> list[Line]:
-        """Returns the body and the choices, with the picked ones marked."""
-        lines = list(self.body)
-        for digit, (label, description) in zip(self.digits, self.choices, strict=True):
-            on = digit in picked
-            mark = ("[x]" if on else "[ ]") if self.several else (POINTER if on else " ")
-            style = ACCENT + BOLD if on else PLAIN
-            words = (one_line(label), style), (description and f"  {one_line(description)}", DIM)
-            lines.append(Line(*words, gutter=[(f"{mark} {digit} ", ACCENT + BOLD)]))
-        return lines
+def _body(question: Question, picked: str) -> list[Line]:
+    """Returns the body and the choices, with the picked ones marked."""
+    lines = list(question.body)
+    for digit, (label, description) in zip(question.digits, question.choices, strict=True):
+        on = digit in picked
+        mark = ("[x]" if on else "[ ]") if question.several else (POINTER if on else " ")
+        style = ACCENT + BOLD if on else PLAIN
+        words = (one_line(label), style), (description and f"  {one_line(description)}", DIM)
+        lines.append(Line(*words, gutter=[(f"{mark} {digit} ", ACCENT + BOLD)]))
+    return lines
 
 
 class Questions(Vertical, can_focus=True):
@@ -193,7 +164,7 @@ class Questions(Vertical, can_focus=True):
             self.current, self.display, self._tabbed = first, first is not None, False
             if first:
                 self._heading.show(first.heading)
-                self.body.show(first.lines(""))
+                self.body.show(_body(first, ""))
                 self._marked = ""
                 self.set_class(first.urgent, "urgent")
             self.disarm()
@@ -203,7 +174,7 @@ class Questions(Vertical, can_focus=True):
             return
         if self.current.choices and self._marked != self._picked:
             self._marked = self._picked
-            self.body.show(self.current.lines(self._picked))
+            self.body.show(_body(self.current, self._picked))
         live = self.screen.focused is self
         rows: list[list[Part]] = [[]]
         room = width = self.app.size.width - 4

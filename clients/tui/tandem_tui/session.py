@@ -7,7 +7,7 @@ acts on the main screen through `Ui`. This module loads before Textual does.
 import asyncio
 from collections.abc import Awaitable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from tandem_protocol.board import BoardRow
@@ -17,7 +17,7 @@ from tandem_protocol.methods.threads import ThreadDelete, ThreadRead
 from tandem_protocol.turns import Proposal, Turn
 from tandem_sdk import CaughtUp, Client, Disconnected, Event, LiveThread, SdkError, Transcript
 from tandem_sdk.config import config_table
-from tandem_sdk.display import sender_label
+from tandem_sdk.display import one_line, sender_label
 from tandem_tui.keymap import Keymap
 from tandem_tui.text.phrases import vouched_for
 
@@ -49,6 +49,35 @@ class OutgoingMessage:
     replaces: str | None = None
     # These images are attached besides those that the text names.
     images: Sequence[str] = ()
+
+
+@dataclass(eq=False)
+class Question:
+    """A question, with the future that receives the key of its answer."""
+
+    heading: "Sequence[Line]"
+    body: "Sequence[Line]"
+    # This maps each key to its meaning. One of the keys is `escape`. What follows a colon in a
+    # meaning shows only once the key is picked.
+    keys: dict[str, str]
+    # These lines stay in view below the body.
+    facts: "Sequence[Line]" = ()
+    # An urgent question holds up a turn, and so goes ahead of the others.
+    urgent: bool = False
+    # These labels, each with a description, are listed below the body. Digits pick them.
+    choices: Sequence[tuple[str, str]] = ()
+    # More than one choice may be picked. The answer is then all their digits.
+    several: bool = False
+    answer: "asyncio.Future[str]" = field(default_factory=asyncio.Future)
+
+    @property
+    def digits(self) -> list[str]:
+        return [str(number) for number in range(1, len(self.choices) + 1)]
+
+    def meaning(self, picked: str) -> str:
+        if picked in self.keys:
+            return self.keys[picked]
+        return ", ".join(one_line(self.choices[int(digit) - 1][0]) for digit in sorted(picked))
 
 
 class Listener:
@@ -91,18 +120,8 @@ class Ui(Protocol):
     def copy(self, text: str) -> None:
         """Puts text on the clipboard."""
 
-    async def ask(
-        self,
-        heading: "Sequence[Line]",
-        body: "Sequence[Line]",
-        keys: dict[str, str],
-        facts: "Sequence[Line]" = (),
-        *,
-        urgent: bool = False,
-        choices: Sequence[tuple[str, str]] = (),
-        several: bool = False,
-    ) -> str:
-        """Shows a `Question` above the composer, and returns the key that answered it."""
+    async def ask(self, question: Question) -> str:
+        """Shows a question above the composer, and returns the key that answered it."""
 
     def send(self, message: OutgoingMessage) -> None:
         """Sends a message to the thread, after any that are still on their way."""

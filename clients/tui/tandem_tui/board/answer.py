@@ -1,8 +1,9 @@
 """Shows another thread's question over the board, by the same code as on its own screen."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from textual import events
@@ -20,15 +21,14 @@ from tandem_tui.approvals import Approvals
 from tandem_tui.board.plain import title_of
 from tandem_tui.composer.draft_area import DraftArea
 from tandem_tui.dialogs import Dialog
-from tandem_tui.questions import Question, Questions
-from tandem_tui.session import Listener, Session, Ui
+from tandem_tui.questions import Questions
+from tandem_tui.session import Question, Session, Ui
 from tandem_tui.text.lines import ACCENT, BOLD, DIM, POINTER, WARN, Line
 from tandem_tui.text.phrases import DOT
 from tandem_tui.widgets.controls import Label
 
-# These kinds of need are answered on the board, by these parts. For others, the thread is opened.
+# These kinds of need are answered on the board. For others, the thread is opened.
 ANSWERED_HERE = {"approval"}
-ASKERS: list[Callable[[Session], Listener]] = [Approvals]
 # On the board Esc goes back, so what Esc means on the thread's own screen gets this letter.
 FOR_ESCAPE = "s"
 
@@ -62,20 +62,9 @@ class DialogUi:
     def spawn(self, work: Coroutine[Any, Any, None]) -> Worker[None]:
         return self._dialog.spawn(work)
 
-    async def ask(
-        self,
-        heading: Sequence[Line],
-        body: Sequence[Line],
-        keys: dict[str, str],
-        facts: Sequence[Line] = (),
-        *,
-        urgent: bool = False,
-        choices: Sequence[tuple[str, str]] = (),
-        several: bool = False,
-    ) -> str:
-        offered = {FOR_ESCAPE if key == "escape" else key: words for key, words in keys.items()}
-        offered["escape"] = "back"
-        question = Question(heading, body, offered, facts, urgent, choices, several)
+    async def ask(self, question: Question) -> str:
+        keys = {FOR_ESCAPE if k == "escape" else k: words for k, words in question.keys.items()}
+        question = replace(question, keys=keys | {"escape": "back"})
         if (key := await self._dialog.questions.ask(question)) == "escape":
             self._dialog.answer(None)
             await asyncio.Event().wait()  # Closing the dialog cancels this.
@@ -129,7 +118,7 @@ class AnswerDialog(Dialog[str]):
 
     async def _follow(self) -> None:
         other = self._other
-        other.listeners = [asker(other) for asker in ASKERS]
+        other.listeners = [Approvals(other)]
         if not other.transcript.thread.status.active_flags:
             return self.answer("Someone else has answered.")
         if (holder := other.transcript.thread.lease) and not other.client.is_me(holder):
