@@ -30,7 +30,7 @@ from tandem_tui.composer.widget import Composer
 from tandem_tui.interrupts import Interrupts, confirm_quit
 from tandem_tui.plan_mode import PlanMode
 from tandem_tui.questions import Questions
-from tandem_tui.session import OutgoingMessage, Question, Session, Tone
+from tandem_tui.session import OutgoingMessage, Question, Session, Tone, report_errors
 from tandem_tui.slash.table import COMMANDS
 from tandem_tui.slash.worktrees import announce
 from tandem_tui.status import Activity, Banner, Status
@@ -185,13 +185,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
     # The methods from here to `copy` implement `Ui`, which documents them.
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Worker[None]:
-        async def report_errors() -> None:
-            try:
-                await work
-            except SdkError as error:
-                self.note(str(error), "error")
-
-        return self.run_worker(report_errors())
+        return self.run_worker(report_errors(work, lambda text: self.note(text, "error")))
 
     def note(self, text: str, tone: Tone = "info") -> None:
         self.transcript.add(note(text, tone))

@@ -16,8 +16,10 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widget import Widget
 
+from tandem_protocol.turns import Turn
 from tandem_tui.session import Session
 from tandem_tui.text.lines import ACCENT, BLANK, BOLD, WARN, Line
+from tandem_tui.text.phrases import turn_preview
 from tandem_tui.widgets.controls import Entry, Field, Label, Menu, hints
 from tandem_tui.widgets.scroller import Scroller
 
@@ -134,6 +136,11 @@ async def pick(
     """Returns the value of the entry that the person picks, or None. It starts on `current`."""
     index = next((i for i, entry in enumerate(entries) if entry.value == current), 0)
     return await Picker(title, entries, intro, index).ask(session)
+
+
+async def pick_turn(session: Session, title: str, turns: Iterable[Turn]) -> Turn | None:
+    entries = [Entry(turn, turn_preview(turn), session.name(turn.sender)) for turn in turns]
+    return await pick(session, title, entries)
 
 
 MORE = Line(("↓ There is more: pgdn", WARN + BOLD))

@@ -13,7 +13,7 @@ from tandem_sdk import Event, LiveThread, RpcError
 from tandem_sdk.display import counted, one_line
 from tandem_tui.dialogs import pick
 from tandem_tui.session import Listener, Session
-from tandem_tui.text.phrases import typed_text
+from tandem_tui.text.phrases import first_few, typed_text
 from tandem_tui.widgets.controls import Entry
 
 NAMED_COMMANDS = 3
@@ -22,8 +22,7 @@ COMMAND_CHARS = 50
 
 def _names(processes: Sequence[BackgroundProcess]) -> str:
     names = [shorten(one_line(each.command), COMMAND_CHARS) for each in processes]
-    more = f" and {len(names) - NAMED_COMMANDS} more" if len(names) > NAMED_COMMANDS else ""
-    return "; ".join(names[:NAMED_COMMANDS]) + more
+    return first_few(names, NAMED_COMMANDS, "; ")
 
 
 async def live_processes(thread: LiveThread, turn: Turn | None = None) -> list[BackgroundProcess]:

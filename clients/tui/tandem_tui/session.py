@@ -5,7 +5,7 @@ acts on the main screen through `Ui`. This module loads before Textual does.
 """
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -78,6 +78,14 @@ class Question:
         if picked in self.keys:
             return self.keys[picked]
         return ", ".join(one_line(self.choices[int(digit) - 1][0]) for digit in sorted(picked))
+
+
+async def report_errors(work: Awaitable[object], show: Callable[[str], None]) -> None:
+    """Awaits `work`, and passes the message of an `SdkError` to `show`."""
+    try:
+        await work
+    except SdkError as error:
+        show(str(error))
 
 
 class Listener:

@@ -22,9 +22,9 @@ from tandem_tui.board.plain import title_of
 from tandem_tui.composer.draft_area import DraftArea
 from tandem_tui.dialogs import Dialog
 from tandem_tui.questions import Questions
-from tandem_tui.session import Question, Session, Ui
+from tandem_tui.session import Question, Session, Ui, report_errors
 from tandem_tui.text.lines import ACCENT, BOLD, DIM, POINTER, WARN, Line
-from tandem_tui.text.phrases import DOT
+from tandem_tui.text.phrases import dotted
 from tandem_tui.widgets.controls import Label
 
 # These kinds of need are answered on the board. For others, the thread is opened.
@@ -82,7 +82,7 @@ class AnswerDialog(Dialog[str]):
         self._other.ui = cast(Ui, DialogUi(session.ui, self))
         self._draft, self._said = MessageArea(self), Label()
         self.questions = Questions(self._draft, [self.heading, self._said])
-        place = DOT.join(filter(None, [row.branch, short_path(row.cwd)]))
+        place = dotted(row.branch, short_path(row.cwd))
         self.heading.show([Line((title_of(row), BOLD), clip=True), Line((place, DIM), clip=True)])
 
     def compose(self) -> ComposeResult:
@@ -108,13 +108,7 @@ class AnswerDialog(Dialog[str]):
         self.spawn(self._follow())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Worker[None]:
-        async def report_errors() -> None:
-            try:
-                await work
-            except SdkError as error:
-                self._said.show([Line((str(error), WARN))])
-
-        return self.run_worker(report_errors())
+        return self.run_worker(report_errors(work, lambda t: self._said.show([Line((t, WARN))])))
 
     async def _follow(self) -> None:
         other = self._other

@@ -8,7 +8,7 @@ from tandem_sdk import Client
 from tandem_sdk.board import watch_board
 from tandem_sdk.display import counted, one_line
 from tandem_sdk.terminal import note, say, say_json
-from tandem_tui.text.phrases import DOT, amount, dollars
+from tandem_tui.text.phrases import amount, dollars, dotted
 
 CLIENT_NAME = "tandem-board"
 
@@ -22,7 +22,7 @@ def place_of(row: BoardRow) -> str:
 
 
 def last_line_of(row: BoardRow) -> str:
-    return one_line(DOT.join(filter(None, [*row.remarks, row.last_line])))
+    return one_line(dotted(*row.remarks, row.last_line))
 
 
 def changes_of(row: BoardRow) -> str:

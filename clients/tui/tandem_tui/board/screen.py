@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 from rich.style import Style
@@ -29,7 +30,7 @@ from tandem_tui.slash.worktrees import review
 from tandem_tui.terminal import Notifier
 from tandem_tui.text.diffs import parse_diff
 from tandem_tui.text.lines import ACCENT, BLANK, BOLD, DIM, GOOD, WARN, Line
-from tandem_tui.text.phrases import DOT
+from tandem_tui.text.phrases import dotted
 from tandem_tui.widgets.controls import Entry, Field, Label, hints
 
 RINGS = {
@@ -117,7 +118,7 @@ class BoardScreen(Dialog[bool], Listener):
         row, label, keys = self._rows.selected, self._session.keys.label, {}
         detail = [BLANK, BLANK]
         if row:
-            facts = DOT.join(filter(None, [row.branch, short_path(row.project)]))
+            facts = dotted(row.branch, short_path(row.project))
             detail = [
                 Line((title_of(row), BOLD), (f"  {facts}", DIM), clip=True),
                 Line(last_line_of(row), clip=True),
@@ -174,7 +175,7 @@ class BoardScreen(Dialog[bool], Listener):
         return True
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        async def report_errors() -> None:
+        async def run_and_report() -> None:
             try:
                 await work
             except SdkError as error:
@@ -185,7 +186,7 @@ class BoardScreen(Dialog[bool], Listener):
                 self._busy = False
 
         self._busy = True
-        self._session.ui.spawn(report_errors())  # It goes on if the board is closed meanwhile.
+        self._session.ui.spawn(run_and_report())  # It goes on if the board is closed meanwhile.
 
     async def _choose(self, row: BoardRow) -> None:
         if not self._asks_here(row):
@@ -210,7 +211,7 @@ class BoardScreen(Dialog[bool], Listener):
         session, client = self._session, self._session.client
         found = (await client.call(WorktreeList(cwd=row.cwd))).data if row.in_worktree else []
         trees = (each.worktree for each in found)
-        if not (tree := next((t for t in trees if f"{row.cwd}/".startswith(f"{t.path}/")), None)):
+        if not (tree := next((t for t in trees if PurePath(row.cwd).is_relative_to(t.path)), None)):
             diff = await client.call(DiffRead(thread_id=row.thread_id))
             title = f"The uncommitted changes in {short_path(row.cwd)}"
             await DiffViewer(title, parse_diff(diff.diff)).ask(session)

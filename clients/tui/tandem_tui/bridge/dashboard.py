@@ -24,9 +24,9 @@ from tandem_tui.bridge import senders
 from tandem_tui.bridge.link import VISIBLE_HISTORY, bridge_command, link_state
 from tandem_tui.bridge.proposals import find_turn, proposal_entry, review, toggle_included
 from tandem_tui.dialogs import Dialog, Pager, pick
-from tandem_tui.session import Listener, Session
+from tandem_tui.session import Listener, Session, report_errors
 from tandem_tui.text.lines import ACCENT, BAD, BLANK, PLAIN, WARN, Line, fact_lines
-from tandem_tui.text.phrases import DOT, ago, amount, dollars, vouched_for
+from tandem_tui.text.phrases import DOT, ago, amount, dollars, dotted, vouched_for
 from tandem_tui.widgets.controls import Entry, Label, Menu, hints
 
 # The nodes get this share of the rows that the tasks could have, and at least this many.
@@ -173,7 +173,7 @@ class Dashboard(Dialog[None], Listener):
         style = ACCENT if task.open else WARN if task.reason else PLAIN
         sender = vouched_for(task.sender, task.vouched)
         age = ago(int(task.received_at)) if task.received_at else None
-        detail = DOT.join(filter(None, [sender, age, _cost(task) or task.reason]))
+        detail = dotted(sender, age, _cost(task) or task.reason)
         label = shorten(one_line(task.text), TEXT_CHARS)
         return Entry(task, label, detail, (f"{task.state:<9} ", style))
 
@@ -214,7 +214,7 @@ class Dashboard(Dialog[None], Listener):
         if isinstance(task := self._chosen, BridgeTask) and task.open:
             self._try(control(self.session, "cancel", task.id))
         else:
-            self._detail.show([Line(("Only an open task can be cancelled.", BAD))])
+            self._warn("Only an open task can be cancelled.")
 
     def action_include(self) -> None:
         async def include(turn_id: str) -> None:
@@ -224,7 +224,7 @@ class Dashboard(Dialog[None], Listener):
         if self._chosen and self._chosen.turn_id:
             self._try(include(self._chosen.turn_id))
         else:
-            self._detail.show([Line(("Only a task that ran can be included.", BAD))])
+            self._warn("Only a task that ran can be included.")
 
     def action_nodes(self) -> None:
         async def choose() -> None:
@@ -249,18 +249,14 @@ class Dashboard(Dialog[None], Listener):
         if isinstance(task := self._chosen, BridgeTask):
             self._try(act(self.session, task.sender))
         else:
-            self._detail.show([Line(("Move to a task, to pick its sender.", BAD))])
+            self._warn("Move to a task, to pick its sender.")
+
+    def _warn(self, text: str) -> None:
+        self._detail.show([Line((text, BAD))])
 
     def _try(self, work: Coroutine[Any, Any, object]) -> None:
         """Runs a job and shows any error here, since the dashboard covers the transcript."""
-
-        async def report_errors() -> None:
-            try:
-                await work
-            except SdkError as error:
-                self._detail.show([Line((str(error), BAD))])
-
-        self.session.ui.spawn(report_errors())
+        self.session.ui.spawn(report_errors(work, self._warn))
 
 
 async def control(session: Session, action: BridgeAction, task: str | None = None) -> None:

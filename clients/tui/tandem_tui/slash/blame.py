@@ -5,9 +5,9 @@ from tandem_protocol.text import shorten
 from tandem_sdk import SdkError
 from tandem_sdk.display import counted, one_line, short_path
 from tandem_tui.dialogs import pick
-from tandem_tui.first_run import ask_about_trust
-from tandem_tui.session import RECENT_TURNS, Session
+from tandem_tui.session import Session
 from tandem_tui.slash import Command
+from tandem_tui.slash.threads import open_thread
 from tandem_tui.text.lines import ACCENT, DIM, WARN, Line
 from tandem_tui.text.phrases import DOT, ago
 from tandem_tui.widgets.controls import Entry
@@ -62,11 +62,8 @@ async def _open(session: Session, author: Author, place: str) -> None:
     if (previous := session.thread.id) != author.thread_id:
         # Only a thread that has turns is still there once it is left.
         back = f" /resume {previous[:8]} goes back." if session.transcript.turns else ""
-        await session.switch(
-            session.client.resume_thread(author.thread_id, recent_turns=RECENT_TURNS)
-        )
+        await open_thread(session, author.thread_id)
         session.ui.note(f"This thread wrote {place}.{back}")
-        session.ui.spawn(ask_about_trust(session))
     if author.turn_id not in session.transcript.turns:
         await session.load_older(everything=True)
     session.ui.show_turn(author.turn_id)

@@ -13,7 +13,7 @@ from tandem_protocol.methods.turns import (
 )
 from tandem_protocol.text import shorten
 from tandem_sdk import SdkError
-from tandem_tui.dialogs import enter_text, pick
+from tandem_tui.dialogs import enter_text, pick, pick_turn
 from tandem_tui.diff_review import DiffReview
 from tandem_tui.session import OutgoingMessage, Session
 from tandem_tui.slash import Command
@@ -92,10 +92,9 @@ async def diff(session: Session, which: str) -> None:
     title, turn_id = "Uncommitted changes", None
     if which == "turn":
         turns = reversed(session.transcript.history)
-        entries = [Entry(turn.id, turn_preview(turn), session.name(turn.sender)) for turn in turns]
-        if not (turn_id := await pick(session, "The changes of which turn?", entries)):
+        if not (turn := await pick_turn(session, "The changes of which turn?", turns)):
             return
-        title = "The turn's changes"
+        title, turn_id = "The turn's changes", turn.id
     elif which:
         raise SdkError("/diff takes `turn` or nothing, which shows the uncommitted changes.")
     found = await session.client.call(DiffRead(thread_id=session.thread.id, turn_id=turn_id))

@@ -9,7 +9,7 @@ from tandem_tui.dialogs import Pager, pick
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
 from tandem_tui.text.lines import BLANK, DIM, GOOD, WARN, Line, fact_lines, split
-from tandem_tui.text.phrases import DOT
+from tandem_tui.text.phrases import dotted
 from tandem_tui.widgets.controls import Entry
 
 # Each kind has the title of its list, and what to say if the list is empty.
@@ -27,7 +27,7 @@ RISK = (
 
 def _entry(extension: Extension, cwd: str) -> Entry[Extension | Literal["start", "broken"]]:
     tag = f"{'on ' if extension.on else 'off'} {extension.kind} ", GOOD if extension.on else WARN
-    detail = DOT.join(filter(None, [short_path(extension.source, cwd), extension.note]))
+    detail = dotted(short_path(extension.source, cwd), extension.note)
     return Entry(extension, extension.name, detail, tag)
 
 
@@ -59,7 +59,7 @@ async def extensions(kind: str | None, session: Session, _: str) -> None:
 
 async def _show(session: Session, extension: Extension) -> None:
     cwd = session.cwd
-    state = DOT.join(filter(None, ["on" if extension.on else "off", extension.note]))
+    state = dotted("on" if extension.on else "off", extension.note)
     lines = [*fact_lines({"Source": short_path(extension.source, cwd), "State": state}), BLANK]
     keys = {}
     if extension.digest:

@@ -10,7 +10,7 @@ from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import SdkError
 from tandem_sdk.display import one_line
 from tandem_sdk.lookup import find_thread
-from tandem_tui.dialogs import Pager, enter_text, pick
+from tandem_tui.dialogs import Pager, enter_text, pick, pick_turn
 from tandem_tui.first_run import ask_about_trust
 from tandem_tui.session import RECENT_TURNS, OutgoingMessage, Session
 from tandem_tui.slash import Command
@@ -51,11 +51,8 @@ async def fork(session: Session, _: str) -> None:
     turns = [turn for turn in session.transcript.history if turn.status != "inProgress"]
     if not turns:
         raise SdkError("There is no finished turn to fork from yet.")
-    entries = [
-        Entry(turn.id, turn_preview(turn), session.name(turn.sender)) for turn in reversed(turns)
-    ]
-    if turn_id := await pick(session, "Fork: the new thread goes on after…", entries):
-        await session.switch(session.client.fork_thread(parent, last_turn_id=turn_id))
+    if last := await pick_turn(session, "Fork: the new thread goes on after…", reversed(turns)):
+        await session.switch(session.client.fork_thread(parent, last_turn_id=last.id))
         session.ui.note(f"This is a fork of {parent}. The two share the folder's files.")
 
 
@@ -102,8 +99,7 @@ async def side_question(session: Session, question: str) -> None:
 async def queue(session: Session, _: str) -> None:
     if not (turns := session.transcript.queue):
         return session.ui.note("No turn is queued.")
-    entries = [Entry(turn, turn_preview(turn), session.name(turn.sender)) for turn in turns]
-    if not (turn := await pick(session, "Queued turns", entries)):
+    if not (turn := await pick_turn(session, "Queued turns", turns)):
         return
     actions = [Entry("edit", "Edit it")] if turn in session.editable_queue else []
     if actions and session.transcript.running:

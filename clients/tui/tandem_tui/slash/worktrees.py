@@ -1,5 +1,6 @@
 """The command that lists, shows, applies and removes worktrees, and moves to one."""
 
+from pathlib import PurePath
 from typing import Literal
 
 from tandem_protocol.methods import worktrees as m
@@ -132,7 +133,7 @@ async def _remove(session: Session, status: m.WorktreeStatus) -> None:
             return
     removal = m.WorktreeRemove(name=tree.name, force=status.unapplied)
     kept = (await session.client.call(removal)).kept_branch
-    if f"{session.cwd}/".startswith(f"{tree.path}/"):  # This thread's folder is gone.
+    if PurePath(session.cwd).is_relative_to(tree.path):  # This thread's folder is gone.
         await session.new_thread(tree.origin)
     session.ui.note(
         f"Removed {tree.name}." + (f" Its commits stay on the branch {kept}." if kept else "")

@@ -14,6 +14,17 @@ LISTED_FILES = 12
 PREVIEW_CHARS = 300
 
 
+def dotted(*facts: str | None) -> str:
+    """Joins the facts that are not empty, with a dot between each two."""
+    return DOT.join(filter(None, facts))
+
+
+def first_few(names: list[str], most: int, separator: str = ", ") -> str:
+    """Joins the first `most` names, and counts the others."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return separator.join(names[:most]) + more
+
+
 def amount(number: int) -> str:
     if number < 1000:
         return str(number)
@@ -44,8 +55,7 @@ def ago(timestamp: int) -> str:
 
 
 def file_names(paths: list[str], cwd: str = "") -> str:
-    more = f" and {len(paths) - LISTED_FILES} more" if len(paths) > LISTED_FILES else ""
-    return ", ".join(short_path(path, cwd) for path in paths[:LISTED_FILES]) + more
+    return first_few([short_path(path, cwd) for path in paths], LISTED_FILES)
 
 
 def dollars(cost_usd: float) -> str:
