@@ -24,6 +24,7 @@ from tandem_tui.approvals import Approvals
 from tandem_tui.board.answer import AnswerDialog
 from tandem_tui.board.screen import BoardScreen, follow_board
 from tandem_tui.bridge.link import BridgeWatch
+from tandem_tui.composer.clipboard import copy_through_tmux
 from tandem_tui.composer.outbox import Outbox, QueueView
 from tandem_tui.composer.storage import DraftSaver
 from tandem_tui.composer.widget import Composer
@@ -35,7 +36,7 @@ from tandem_tui.slash.table import COMMANDS
 from tandem_tui.slash.worktrees import announce
 from tandem_tui.status import Activity, Banner, Status
 from tandem_tui.subagents import Subagents
-from tandem_tui.terminal import Notifier, TerminalTitle, copy_through_tmux
+from tandem_tui.terminal import Notifier, TerminalTitle
 from tandem_tui.text.lines import Block
 from tandem_tui.transcript.turns import note
 from tandem_tui.transcript.view import SearchBar, TranscriptView

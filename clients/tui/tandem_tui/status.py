@@ -29,7 +29,7 @@ from tandem_tui.branch import branch_of
 from tandem_tui.bridge.link import link_state
 from tandem_tui.composer.draft_area import DraftArea
 from tandem_tui.session import Listener, Session
-from tandem_tui.slash.ports import port_facts
+from tandem_tui.slash.processes import port_facts
 from tandem_tui.text import phrases
 from tandem_tui.text.lines import (
     ACCENT,

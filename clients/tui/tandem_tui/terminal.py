@@ -1,8 +1,6 @@
-"""Talks to the terminal outside the screen: its title, its notifications and its clipboard."""
+"""Talks to the terminal outside the screen: its title and its notifications."""
 
-import asyncio
-import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
@@ -98,18 +96,3 @@ class Notifier(Listener):
     def ring(self, message: str) -> None:
         """Sends a notification. `message` goes into an escape sequence, so it must be our own."""
         self._write("\a" if self.has_focus else f"\x1b]9;Tandem: {message}\x1b\\\a")
-
-
-async def copy_through_tmux(text: str, env: Mapping[str, str]) -> None:
-    """Hands copied text to tmux, which by default ignores a program's OSC 52 sequence."""
-    if env.get("TMUX"):
-        command = ["tmux", "load-buffer", "-w", "-"]
-        with suppress(OSError, subprocess.TimeoutExpired):
-            await asyncio.to_thread(
-                subprocess.run,
-                command,
-                input=text.encode(),
-                env=env,
-                capture_output=True,
-                timeout=5,
-            )

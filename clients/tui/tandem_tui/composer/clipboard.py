@@ -1,5 +1,6 @@
-"""Reads an image or text from the system's clipboard, through the program that the system has."""
+"""Reads the system's clipboard and writes tmux's, through the programs that the system has."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -64,3 +65,18 @@ def read_clipboard(env: Mapping[str, str]) -> str:
     except OSError as error:
         raise SdkError(f"Cannot save the image: {error.strerror}. Check $TMPDIR.") from error
     return f' "{path}" ' if " " in path else f" {path} "
+
+
+async def copy_through_tmux(text: str, env: Mapping[str, str]) -> None:
+    """Hands copied text to tmux, which by default ignores a program's OSC 52 sequence."""
+    if env.get("TMUX"):
+        command = ["tmux", "load-buffer", "-w", "-"]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            await asyncio.to_thread(
+                subprocess.run,
+                command,
+                input=text.encode(),
+                env=env,
+                capture_output=True,
+                timeout=5,
+            )

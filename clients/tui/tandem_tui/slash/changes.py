@@ -1,7 +1,7 @@
 """Commands about changes to the project: plan, see, review and take them back."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tandem_protocol.methods.turns import (
     DiffRead,
@@ -12,13 +12,16 @@ from tandem_protocol.methods.turns import (
     TurnUndo,
 )
 from tandem_protocol.text import shorten
+from tandem_protocol.turns import Turn
 from tandem_sdk import SdkError
+from tandem_sdk.display import counted
+from tandem_sdk.rewind import rewind, undoable
 from tandem_tui.dialogs import enter_text, pick, pick_turn
 from tandem_tui.diff_review import DiffReview
 from tandem_tui.session import OutgoingMessage, Session
 from tandem_tui.slash import Command
-from tandem_tui.text.lines import DIM, Line, StaticBlock
-from tandem_tui.text.phrases import file_names, turn_preview
+from tandem_tui.text.lines import DIM, WARN, Line, StaticBlock
+from tandem_tui.text.phrases import ago, file_names, turn_preview, typed_text
 from tandem_tui.widgets.controls import Entry
 
 OTHERS: list[Entry[Literal["keep", "revert"]]] = [
@@ -31,6 +34,72 @@ INIT = (
     "conventions that the code does not make obvious. Keep it under a page, and state only what "
     "you have checked. If there is one already, improve it and keep what is still true."
 )
+
+PROMPT_CHARS = 50
+
+
+async def go_back(session: Session, _: str) -> None:
+    if session.transcript.running or session.my_queue:
+        raise SdkError(f"A turn is running. {session.keys.label('interrupt')} stops it first.")
+    await session.load_older(everything=True)
+    prompts = [
+        Entry(turn, turn_preview(turn), ago(turn.started_at or 0))
+        for turn in reversed(session.transcript.history)
+        if turn.traits.is_prompt and session.is_mine(turn.sender) and undoable(turn, files=False)
+    ]
+    if not prompts:
+        raise SdkError("There is no prompt of yours to go back to.")
+    if not (turn := await pick(session, "Go back to just before…", prompts)):
+        return
+    preview = await rewind(session.thread, turn.id, dry_run=True, others="revert")
+    if (options := await _choose_extent(session, turn, preview)) is None:
+        return
+    result = await rewind(session.thread, turn.id, skip_conflicts=True, **options)
+    if options.get("conversation", True):
+        session.ui.give_back(typed_text(turn))
+    _report_rewind(session, turn, options, result)
+
+
+def _quoted(turn: Turn) -> str:
+    return f"“{shorten(turn_preview(turn), PROMPT_CHARS)}”"
+
+
+async def _choose_extent(session: Session, turn: Turn, preview: Reverted) -> dict[str, Any] | None:
+    """Shows the files that would change, and returns the options that the person picks."""
+    groups = {
+        "Edited": preview.edited,
+        "Changed while commands ran": preview.others,
+        "Changed since, so left as they are": preview.conflicts,
+        "Cannot be restored": preview.unrestored,
+    }
+    intro = [
+        Line((f"{title}: ", DIM), file_names(paths, session.cwd))
+        for title, paths in groups.items()
+        if paths
+    ]
+    if not intro:
+        return {"others": "keep"}
+    intro += (Line((sentence, WARN)) for sentence in preview.uncovered)
+    entries: list[Entry[dict[str, Any]]] = [Entry({"others": "revert"}, "Files and conversation")]
+    if preview.others:
+        entries.append(Entry({"others": "keep"}, "The same, but keep what commands changed"))
+    entries.append(Entry({"files": False}, "Only the conversation"))
+    entries.append(Entry({"conversation": False, "others": "revert"}, "Only the files"))
+    return await pick(session, f"Take back to before {_quoted(turn)}", entries, intro)
+
+
+def _report_rewind(session: Session, turn: Turn, options: dict[str, Any], result: Reverted) -> None:
+    changed = result.edited + (result.others if options.get("others") == "revert" else [])
+    restored = [path for path in dict.fromkeys(changed) if path not in result.conflicts]
+    missed = result.conflicts + result.unrestored
+    rows = [f"Went back to before {_quoted(turn)}{', in part' if missed else ''}."]
+    if restored:
+        names = file_names(restored, session.cwd)
+        rows.append(f"Restored {counted(len(restored), 'file')}: {names}.")
+    if missed:
+        rows.append(f"Not restored: {file_names(missed, session.cwd)}.")
+    rows.append("/redo brings the turns back, one at a time.")
+    session.ui.note("\n".join(rows), "warning" if missed else "info")
 
 
 async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -> None:
@@ -61,13 +130,15 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
         raise SdkError(
             f"Files changed meanwhile, so nothing was done. /{verb.lower()} tries again."
         )
-    session.ui.note(_report(session, verb, request, result))
+    session.ui.note(_undo_report(session, verb, request, result))
     session.ui.add_block(
         StaticBlock([Line((text, DIM), gutter=["  "]) for text in result.uncovered], gap=False)
     )
 
 
-def _report(session: Session, verb: str, request: TurnUndo | TurnRedo, result: Reverted) -> str:
+def _undo_report(
+    session: Session, verb: str, request: TurnUndo | TurnRedo, result: Reverted
+) -> str:
     cwd, turn = session.cwd, session.transcript.turns.get(result.turn_id)
     changed = result.edited + (result.others if request.others == "revert" else [])
     restored = [path for path in changed if path not in result.conflicts]
@@ -141,4 +212,5 @@ COMMANDS = [
     Command("/undo [files|chat]", "Take back the last turn", partial(revert, TurnUndo)),
     Command("/redo [files|chat]", "Bring back an undone turn", partial(revert, TurnRedo)),
     Command("/init", "Have an AGENTS.md written for this project", init),
+    Command("/rewind", "Take files and conversation back to an earlier prompt", go_back),
 ]

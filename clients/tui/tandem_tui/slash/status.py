@@ -1,19 +1,11 @@
 """Commands that show the thread's state."""
 
-from tandem_protocol.methods.threads import ContextRead, ProcessList, ProcessStop
-from tandem_protocol.threads import BackgroundProcess
+from tandem_protocol.methods.threads import ContextRead
 from tandem_protocol.vocabulary import POLICY_WORDS, SANDBOX_WORDS
-from tandem_sdk.display import counted, short_path
-from tandem_sdk.transcript import text_of
-from tandem_tui.dialogs import Pager, pick
-from tandem_tui.interrupts import stop_everything
 from tandem_tui.session import Session
 from tandem_tui.slash import Command
-from tandem_tui.subagents import choose_subagent
 from tandem_tui.text import phrases
 from tandem_tui.text.lines import ACCENT, DIM, Line, StaticBlock, fact_lines
-from tandem_tui.transcript.tools import printed
-from tandem_tui.widgets.controls import Entry
 
 BAR_CELLS = 30
 
@@ -72,38 +64,8 @@ async def context(session: Session, _: str) -> None:
     session.ui.add_block(StaticBlock(lines))
 
 
-def _where(process: BackgroundProcess) -> str:
-    left = f"left {counted(process.leftovers, 'process')} in " if process.leftovers else ""
-    return left + short_path(process.cwd)
-
-
-async def processes(session: Session, _: str) -> None:
-    found = (await session.client.call(ProcessList(thread_id=session.thread.id))).data
-    if not found:
-        return session.ui.note("No process is running.")
-    entries = [Entry(each, each.command, _where(each)) for each in found]
-    if not (process := await pick(session, "Background processes", entries)):
-        return
-    actions = [Entry("output", "Show its output"), Entry("stop", "Stop it")]
-    action = await pick(session, f"Process {process.process_id}", actions)
-    if action == "stop":
-        stop = ProcessStop(thread_id=session.thread.id, process_id=process.process_id)
-        stopped = (await session.client.call(stop)).terminated
-        session.ui.note(f"{'Stopped' if stopped else 'Already ended'}: {process.command}")
-    elif action:
-        if session.transcript.item(process.item_id) is None:
-            await session.load_older(everything=True)
-        item = session.transcript.item(process.item_id)
-        rows = (text_of(item) if item else "").split("\n")
-        lines = [Line(printed(row), words=False) for row in rows]
-        await Pager(f"Output of process {process.process_id}", lines).ask(session)
-
-
 COMMANDS = [
     Command("/status", "The thread's id, settings, spending and clients", status),
     Command("/cost", "What this thread has cost, in money and tokens", cost),
     Command("/context", "What fills the model's context", context),
-    Command("/processes", "See or stop background processes", processes),
-    Command("/stop", "Stop the turn and every background process", stop_everything),
-    Command("/agents", "Open a subagent's thread", choose_subagent),
 ]
