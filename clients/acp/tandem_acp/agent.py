@@ -81,7 +81,7 @@ def _code_of(error: SdkError) -> int:
 
 
 def _stop_reason(turn: Turn) -> s.StopReason:
-    """Raises the turn's error if ACP has no stop reason for it."""
+    """Returns ACP's reason for the turn's end, or raises the turn's error if ACP has none."""
     error = turn.error
     if error and (reason := STOP_REASONS.get(error.cause or error.spent)):
         return reason
@@ -93,7 +93,7 @@ def _stop_reason(turn: Turn) -> s.StopReason:
 
 
 class Agent:
-    """The `acp` package calls the methods of this class by their names."""
+    """Serves one editor. The `acp` package calls its methods by their names."""
 
     def __init__(self, client: Client, tasks: asyncio.TaskGroup, choices: dict[str, Any]) -> None:
         self.sessions: dict[str, Session] = {}

@@ -20,7 +20,7 @@ from tandem_protocol.items import (
     FileChange,
 )
 from tandem_sdk import Transcript
-from tandem_sdk.display import BEYOND, one_line, sender_label
+from tandem_sdk.display import ESCALATION_WORDS, one_line, sender_label
 
 Answers = dict[str, list[str]]
 
@@ -44,7 +44,11 @@ def permission_request(request: ApprovalRequest, transcript: Transcript) -> dict
     fields: dict[str, Any] = {"kind": "other", "title": "Make this change", "content": []}
     facts = {"Reason": request.reason, "Sender": sender_label(request.sender)}
     if isinstance(request, CommandApproval):
-        doing = f"Call {request.tool}" if request.tool else f"Run{BEYOND[request.full_escalation]}"
+        doing = (
+            f"Call {request.tool}"
+            if request.tool
+            else f"Run{ESCALATION_WORDS[request.full_escalation]}"
+        )
         facts["Folder"] = request.cwd
         fields = {
             "kind": "other" if request.tool else "execute",

@@ -30,7 +30,7 @@ from tandem_protocol.items import Sender
 from tandem_protocol.methods.codex import ConfigRead, ConfigValues
 from tandem_protocol.methods.models import ModelCheck, ModelList
 from tandem_sdk import SdkError
-from tandem_sdk.display import BEYOND, one_line, sender_label, visible
+from tandem_sdk.display import ESCALATION_WORDS, one_line, sender_label, visible
 from tandem_sdk.transport import Address, sendable
 
 Json = dict[str, Any]
@@ -129,7 +129,9 @@ def _reason(request: Json) -> str:
     if tool := request.get("tool"):
         doing = f"calls {tool}"
     elif "command" in request:
-        beyond = BEYOND["git+network" if request.get("withGit") else request["escalation"]]
+        beyond = ESCALATION_WORDS[
+            "git+network" if request.get("withGit") else request["escalation"]
+        ]
         doing = f"runs{beyond} in {request['cwd']}"
     facts = "".join(f"[{each}] " for each in (_outsider(request["sender"]), doing) if each)
     return one_line(facts + (request["reason"] or ""))

@@ -69,7 +69,7 @@ def _of_items(
     for item in turn.items:
         seen = None if known.queued else transcript.item(item.id)
         if seen is None:
-            yield ev.ItemStarted(**where, item=_unwritten(item), started_at_ms=now_ms)
+            yield ev.ItemStarted(**where, item=_as_started(item), started_at_ms=now_ms)
         elif item.id not in known.open_items:
             continue
         announced = isinstance(seen, DynamicToolCall) and seen.subagent
@@ -83,7 +83,7 @@ def _of_items(
             yield ev.ItemCompleted(**where, item=item, completed_at_ms=now_ms)
 
 
-def _unwritten(item: Item) -> Item:
+def _as_started(item: Item) -> Item:
     """Returns the item as it was when it started, before any delta."""
     match item:
         case AgentMessage():

@@ -114,7 +114,7 @@ class Client:
         self._connection: Connection | None = None
         self._failure: SdkError | None = None
         self._settled = asyncio.Event()
-        self._wanted = asyncio.Event()
+        self._call_waiting = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         connection = await self._open(start=self._start_daemon)
@@ -122,12 +122,12 @@ class Client:
             connection = await self._replace_daemon(connection)
         self._connection = connection
         self._settled.set()
-        self._keeper = asyncio.create_task(self._keep(connection))
+        self._reconnector = asyncio.create_task(self._stay_connected(connection))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        self._reconnector.cancel()
+        await asyncio.wait([self._reconnector])
         if self._connection:
             await self._connection.close()
         self._give_up(ConnectionLost("The client is closed."))
@@ -139,7 +139,7 @@ class Client:
         self, request: Returns[ResultT], on_reply: Callable[[ResultT], None] | None = None
     ) -> ResultT:
         """Sends any request of `tandem_protocol.methods`, and returns its result."""
-        self._wanted.set()
+        self._call_waiting.set()
         with suppress(TimeoutError):
             async with asyncio.timeout(CALL_WAIT_S):
                 await self._settled.wait()
@@ -266,7 +266,7 @@ class Client:
             )
         return await self._open(start=True)
 
-    async def _keep(self, connection: Connection) -> None:
+    async def _stay_connected(self, connection: Connection) -> None:
         try:
             while True:
                 await connection.closed()
@@ -275,7 +275,7 @@ class Client:
                     raise ConnectionLost(f"Lost the daemon: {reason}.")
                 self._connection = None
                 self._settled.clear()
-                self._wanted.clear()
+                self._call_waiting.clear()
                 for thread in self._threads.values():
                     thread.disconnected(reason)
                 connection = await self._reopen(stopped=connection.socket.close_code == GOING_AWAY)
@@ -291,7 +291,7 @@ class Client:
         delays = iter(RECONNECT_DELAYS_S)
         while True:
             await asyncio.sleep(next(delays, RECONNECT_DELAYS_S[-1]))
-            start = self._start_daemon and (not stopped or self._wanted.is_set())
+            start = self._start_daemon and (not stopped or self._call_waiting.is_set())
             with suppress(ConnectionLost):
                 return await self._open(start=start)
 

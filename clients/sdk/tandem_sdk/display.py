@@ -1,4 +1,4 @@
-"""Prepares text for display: makes it safe to show, and words what every client shows alike."""
+"""Prepares text for display: makes it safe to show, and holds the wording that clients share."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from tandem_protocol.threads import Thread
 from tandem_protocol.turns import Turn, Undone
 
 # These phrases follow "run", for a command that asks for more than its sandbox.
-BEYOND: dict[Escalation | None, str] = {
+ESCALATION_WORDS: dict[Escalation | None, str] = {
     None: "",
     "network": " with the network",
     "git": " with write access to .git",

@@ -14,7 +14,7 @@ from tandem_sdk.errors import SdkError
 
 
 class Tool:
-    """The function's name, docstring and typed parameters are what the model sees.
+    """A function that the model can call. The model sees its name, docstring and typed parameters.
 
     One that is not `async` runs in a worker thread. A result that is no string is sent as JSON.
     """

@@ -59,7 +59,7 @@ class Transcript:
         self.first_position = 0
         if opened.older_cursor is not None:
             self.first_position = min((t.position or 0 for t in self.history), default=opened.seq)
-        self._describe(opened)
+        self._read_header(opened)
 
     @property
     def history(self) -> list[Turn]:
@@ -126,7 +126,7 @@ class Transcript:
                 self.approvals.clear()
             case CaughtUp():
                 self.approvals.clear()
-                self._describe(event.opened)
+                self._read_header(event.opened)
                 for fresh in event.opened.thread.turns:
                     if known := self.turns.get(fresh.id):
                         known.usage, known.authority = fresh.usage, fresh.authority
@@ -139,7 +139,7 @@ class Transcript:
                 self._put_item(turn, event.item.model_copy())
                 turn.open_items.append(event.item.id)
                 if isinstance(event.item, UserMessage):
-                    self._put_drafts_last(turn)
+                    self._put_unfinished_last(turn)
             case ev.ItemCompleted():
                 self._put_item(turn, event.item)
                 turn.open_items = [each for each in turn.open_items if each != event.item.id]
@@ -147,7 +147,7 @@ class Transcript:
                     del turn.items[self._places.pop(event.item.id)[1]]
                     self._index(turn)
                 elif self._overtakes_message(turn, event.item):
-                    self._put_drafts_last(turn)
+                    self._put_unfinished_last(turn)
             case ev.SubagentStarted() if isinstance(
                 item := self.item(event.item_id), DynamicToolCall
             ):
@@ -166,7 +166,7 @@ class Transcript:
             case ev.ApprovalResolved():
                 self.approvals.pop(event.request_id, None)
 
-    def _describe(self, opened: Opened) -> None:
+    def _read_header(self, opened: Opened) -> None:
         self.seq = opened.seq
         # Its turns are kept apart, in `turns`.
         self.thread = opened.thread.model_copy(update={"turns": []})
@@ -208,7 +208,7 @@ class Transcript:
             for each in turn.open_items
         )
 
-    def _put_drafts_last(self, turn: Turn) -> None:
+    def _put_unfinished_last(self, turn: Turn) -> None:
         """Moves the model's unfinished items to the end of the turn.
 
         A steer is on record before the reply that it came in the middle of.

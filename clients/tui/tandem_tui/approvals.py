@@ -17,7 +17,7 @@ from tandem_protocol.events import ApprovalResolved, LeaseChanged
 from tandem_protocol.items import FileChange
 from tandem_protocol.methods.threads import ThreadRead
 from tandem_sdk import CaughtUp, Disconnected, Event, SdkError
-from tandem_sdk.display import BEYOND, one_line, short_path
+from tandem_sdk.display import ESCALATION_WORDS, one_line, short_path
 from tandem_tui.dialogs import TextEntry
 from tandem_tui.diff_viewer import DiffViewer
 from tandem_tui.session import Listener, Question, Session
@@ -147,12 +147,15 @@ class Approvals(Listener):
                 files = parse_indented(request.command, await self._folder_of(request))
         elif isinstance(request, CommandApproval):
             if request.rule:
-                beyond = BEYOND[request.full_escalation]
+                beyond = ESCALATION_WORDS[request.full_escalation]
                 rule = f"any `{shlex.join(request.rule)} …`{beyond}, in every thread"
             grant = grant and grant.replace(
                 f"`{request.command}` in {request.cwd}", "this command in this folder"
             )
-            title, folder = f"Run this command{BEYOND[request.full_escalation]}?", request.cwd
+            title, folder = (
+                f"Run this command{ESCALATION_WORDS[request.full_escalation]}?",
+                request.cwd,
+            )
             body = split(*highlight(request.command, "bash"), gutter=[("$ ", BOLD)], words=False)
         else:
             title, body = "Make this change?", []

@@ -141,9 +141,14 @@ SPELLINGS = {
     "right_square_bracket": "]",
 }
 # Most terminals send the same bytes for the two keys of each pair.
-TWINS = {"ctrl+i": "tab", "ctrl+m": "enter", "ctrl+[": "esc", "ctrl+h": "backspace"}
-TWINS |= {"ctrl+/": "ctrl+_", "ctrl+-": "ctrl+_", "ctrl+shift+-": "ctrl+_", "ctrl+@": "ctrl+space"}
-TWINS |= {"ctrl+at": "ctrl+space"}
+SAME_BYTES = {"ctrl+i": "tab", "ctrl+m": "enter", "ctrl+[": "esc", "ctrl+h": "backspace"}
+SAME_BYTES |= {
+    "ctrl+/": "ctrl+_",
+    "ctrl+-": "ctrl+_",
+    "ctrl+shift+-": "ctrl+_",
+    "ctrl+@": "ctrl+space",
+}
+SAME_BYTES |= {"ctrl+at": "ctrl+space"}
 PREFIX = re.compile(rf"({'|'.join(MODIFIERS)})\s*[-+ ]\s*(?=.)")
 ARROWS = {"up": "↑", "down": "↓", "left": "←", "right": "→"}
 
@@ -160,8 +165,8 @@ def key_name(written: str) -> str | None:
         rest = rest[prefix.end() :]
     rest = SPELLINGS.get(rest) or SPELLINGS.get(re.sub(r"[-_ ]", "", rest), rest)
     name = "+".join([*sorted(held), rest])
-    if name in TWINS:
-        return TWINS[name]
+    if name in SAME_BYTES:
+        return SAME_BYTES[name]
     return name if len(rest) == 1 or rest in NAMED_KEYS else None
 
 

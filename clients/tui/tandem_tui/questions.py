@@ -207,7 +207,7 @@ class Questions(Vertical, can_focus=True):
         return Line(("Type a letter, then enter", DIM))
 
     def _fit(self, width: int) -> None:
-        """The body takes up to half the screen, and gives way so that the keys stay in view."""
+        """Limits the body to half the screen, or to less if the keys would not stay in view."""
         height = self.app.size.height
         own = sum(len(line.rows(width)) for line in (*self._heading.lines, *self._keys.lines))
         room = height - own - BORDER_ROWS - sum(each.size.height for each in self._neighbours)

@@ -104,7 +104,7 @@ class Listener:
         """Runs after earlier turns were added to the transcript."""
 
     def board_changed(self) -> None:
-        """Called when rows of the board have changed."""
+        """Runs when rows of the board have changed."""
 
     def session_changed(self) -> None:
         """Runs when a part has changed the session's shared state, such as plan mode."""

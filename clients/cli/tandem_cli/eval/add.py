@@ -116,7 +116,7 @@ def _judges(turn: ExportedTurn, draft: Path, check: str, globs: tuple[str, ...])
 
 
 def _lay_out(turn: ExportedTurn, draft: Path, judges: set[str]) -> dict[str, object]:
-    """Parts the turn's work into `check/` and `fix/`, and returns the keys that follow from it."""
+    """Splits the turn's work into `check/` and `fix/`, and returns the keys that follow from it."""
     deleted = [name for name in turn.deleted if name not in judges]
     if not (work := [name for name in turn.changed if name not in judges] + deleted):
         if turn.changed or turn.deleted:

@@ -63,7 +63,7 @@ def sign_test(better: int, worse: int) -> float:
 
 
 def shuffle_test(pairs: Iterable[tuple[list[Attempt], list[Attempt]]]) -> float:
-    """Returns how often dealing each task's results out anew would part two runs at least as far.
+    """Returns how often shuffling each task's results between two runs gives as large a gap.
 
     This is an exact permutation test. It speaks of these very tasks, so repeats sharpen it.
     """

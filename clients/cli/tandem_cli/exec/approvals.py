@@ -17,7 +17,7 @@ from tandem_protocol.approvals import (
 from tandem_protocol.events import ApprovalResolved
 from tandem_protocol.items import FileChange
 from tandem_sdk import Event, LiveThread, RpcError
-from tandem_sdk.display import BEYOND, one_line
+from tandem_sdk.display import ESCALATION_WORDS, one_line
 from tandem_sdk.terminal import note, show_change
 
 STDIN = 0
@@ -33,7 +33,7 @@ DECISIONS: dict[str, Decision] = {
     "thread": "acceptForSession",
     "rule": "accept",
 }
-ESCALATIONS = BEYOND | {"unsandboxed": " OUTSIDE the sandbox"}
+ESCALATIONS = ESCALATION_WORDS | {"unsandboxed": " OUTSIDE the sandbox"}
 
 
 def _rule(request: ApprovalRequest) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, belongs
+from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, is_about_turns
 from tandem_protocol import events as ev
 from tandem_protocol.goals import Goal, GoalOutcome
 from tandem_protocol.items import TextInput
@@ -62,7 +62,7 @@ class GoalTurns:
             ):
                 self._turns.add(turn.id)
                 self._open.add(turn.id)
-        return belongs(event, self._turns)
+        return is_about_turns(event, self._turns)
 
     async def interrupt(self) -> None:
         await self._thread.client.call(GoalSet(thread_id=self._thread.id, status="paused"))

@@ -56,7 +56,7 @@ def job_of(
     return Job(message, fields, thread, ephemeral, asks=may_ask and can_ask(), env=env)
 
 
-def belongs(event: Event, turn_ids: set[str]) -> bool:
+def is_about_turns(event: Event, turn_ids: set[str]) -> bool:
     """Returns True if `event` is about one of these turns, or is a warning for the whole thread."""
     match event:
         case ev.TurnChanged():

@@ -166,7 +166,7 @@ def _show_failure(item: items.ToolItem) -> None:
 
 
 class Countdown:
-    """It keeps to one line of stderr, and wipes that before anything else is printed."""
+    """Counts down to a retry on one line of stderr, which it wipes before the next event shows."""
 
     def __init__(self) -> None:
         self._over = threading.Event()

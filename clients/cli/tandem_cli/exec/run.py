@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tandem_cli.exec.approvals import ApprovalPrompts
-from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, belongs
+from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, is_about_turns
 from tandem_cli.exec.jsonl import JsonLines
 from tandem_cli.exec.progress import Progress
 from tandem_cli.owner import daemon_runs, owner
@@ -62,7 +62,7 @@ class OneTurn:
         self.over = False
 
     def follow(self, event: Event) -> bool:
-        own = belongs(event, {self.turn.id})
+        own = is_about_turns(event, {self.turn.id})
         if own and isinstance(event, ev.TurnCompleted):
             self.turn, self.over = self._thread.transcript.turns[self.turn.id], True
         return own

@@ -1,4 +1,4 @@
-"""Words a row's facts, and prints the board where there is no screen. It needs no Textual."""
+"""Formats a row's facts, and prints the board as plain text. It needs no Textual."""
 
 from collections.abc import Mapping
 from pathlib import PurePath

@@ -33,7 +33,7 @@ from tandem_tui.text.lines import ACCENT, BLANK, BOLD, DIM, GOOD, WARN, Line
 from tandem_tui.text.phrases import dotted
 from tandem_tui.widgets.controls import Entry, Field, Label, hints
 
-RINGS = {
+NOTIFICATIONS = {
     "needsYou": "another thread needs you",
     "done": "another thread is done",
     "failed": "another thread failed",
@@ -58,7 +58,7 @@ async def follow_board(session: Session, notifier: Notifier) -> None:
                     if is_news and not first and thread_id != session.thread.id:
                         rings.append(row)
             if rings:
-                notifier.ring(RINGS[min(rings, key=lambda row: row.rank).state])
+                notifier.ring(NOTIFICATIONS[min(rings, key=lambda row: row.rank).state])
             first = False
             for listener in session.listeners:
                 listener.board_changed()

@@ -20,7 +20,7 @@ from tandem_sdk import SdkError
 from tandem_sdk.display import one_line, visible
 from tandem_tui.composer.outbox import is_shell
 from tandem_tui.session import Session
-from tandem_tui.slash.table import ALIASES, COMMANDS, find_command, pointer
+from tandem_tui.slash.table import ALIASES, COMMANDS, advice_for, find_command
 from tandem_tui.widgets.controls import Entry, Menu
 
 MAX_FILES = 100_000
@@ -58,14 +58,14 @@ def matching(files: list[str], query: str) -> list[str]:
         )
     scattered = re.compile("".join(f"[^{c}]*+{c}" for c in map(re.escape, query)))
     found = heapq.nsmallest(MAX_RANKED, (p for p in files if scattered.match(p.lower())), key=len)
-    return heapq.nsmallest(MAX_MATCHES, found, key=lambda path: _misfit(path, query))
+    return heapq.nsmallest(MAX_MATCHES, found, key=lambda path: _rank(path, query))
 
 
 def _name(path: str) -> str:
     return path.removesuffix("/").rpartition("/")[2].lower()
 
 
-def _misfit(path: str, query: str) -> tuple[bool, int, int]:
+def _rank(path: str, query: str) -> tuple[bool, int, int]:
     """Ranks a path for a query such as `tuiapp`, which is a part of its folder and then its name.
 
     A folder that holds that part in one piece goes first, and then the name with the least left.
@@ -81,8 +81,8 @@ def _misfit(path: str, query: str) -> tuple[bool, int, int]:
 
 def matching_commands(query: str, custom: Mapping[str, ListedCommand]) -> list[Entry[str]]:
     """Returns the commands that fit. Other names are offered once typed whole, or if none fits."""
-    if pointer(query) and not find_command(query) and query not in custom:
-        return []  # Enter must give the pointer, and not run a command with a similar name.
+    if advice_for(query) and not find_command(query) and query not in custom:
+        return []  # Enter must give the advice, and not run a command with a similar name.
     names = [name for name in (*COMMANDS, *custom) if query in name]
     aliases = (each for each in ALIASES if each not in custom)
     names += [each for each in aliases if each == query or (not names and each.startswith(query))]

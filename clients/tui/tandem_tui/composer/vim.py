@@ -18,7 +18,7 @@ PAIRS = {key: pair[:2] for pair in ("()b", "[]", "{}B", "<>") for key in pair}
 
 
 @dataclass(frozen=True)
-class Span:
+class TextRange:
     """The text that an operator acts on."""
 
     start: int
@@ -76,7 +76,7 @@ def move(text: str, at: int, motion: str, count: int | None) -> int | None:
     return found[times - 1] if len(found) >= times else len(text)
 
 
-def text_object(text: str, at: int, name: str) -> Span | None:
+def text_object(text: str, at: int, name: str) -> TextRange | None:
     """Returns the word, the quotation or the brackets at the cursor, as `iw` or `a(` names it."""
     around, kind = name[0] == "a", name[1]
     start, end = line_start(text, at), line_end(text, at)
@@ -86,7 +86,7 @@ def text_object(text: str, at: int, name: str) -> Span | None:
             if character == PAIRS[kind][0]:
                 opened.append(index)
             elif character == PAIRS[kind][1] and opened and (first := opened.pop()) <= at <= index:
-                return Span(first, index + 1) if around else Span(first + 1, index)
+                return TextRange(first, index + 1) if around else TextRange(first + 1, index)
         return None
     if kind not in "wW\"'`":
         return None
@@ -96,13 +96,13 @@ def text_object(text: str, at: int, name: str) -> Span | None:
         return None
     first, after = found.span()
     if not around:
-        return Span(first, after) if kind in WORDS else Span(first + 1, after - 1)
+        return TextRange(first, after) if kind in WORDS else TextRange(first + 1, after - 1)
     if (past_spaces := end - len(text[after:end].lstrip())) > after:
-        return Span(first, past_spaces)
-    return Span(start + len(text[start:first].rstrip()), after)
+        return TextRange(first, past_spaces)
+    return TextRange(start + len(text[start:first].rstrip()), after)
 
 
-def operand(text: str, at: int, operator: str, target: str, count: int | None) -> Span | None:
+def operand(text: str, at: int, operator: str, target: str, count: int | None) -> TextRange | None:
     """Returns the text that an operator takes with this motion or text object."""
     if target[0] in "ia":
         return text_object(text, at, target)
@@ -118,10 +118,10 @@ def operand(text: str, at: int, operator: str, target: str, count: int | None) -
         return None
     start, end = sorted((at, to))
     if target in (operator, "j", "k", "G", "gg"):
-        return Span(line_start(text, start), line_end(text, end), whole_lines=True)
+        return TextRange(line_start(text, start), line_end(text, end), whole_lines=True)
     if target in "wW" and not count:
         end = min(end, line_end(text, start))
-    return Span(start, min(len(text), end + (target[0] in "eEft")))
+    return TextRange(start, min(len(text), end + (target[0] in "eEft")))
 
 
 class Vim:
@@ -191,7 +191,7 @@ class Vim:
             return search if motion == ";" else search[0].swapcase() + search[1]
         return motion
 
-    def _operate(self, operator: str, span: Span) -> None:
+    def _operate(self, operator: str, span: TextRange) -> None:
         area, start, end = self._area, span.start, span.end
         if start < end or span.whole_lines:
             self._register = area.pastes.expand(area.text[start:end])

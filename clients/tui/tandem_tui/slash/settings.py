@@ -10,7 +10,7 @@ from tandem_protocol.methods.extensions import RuleList, RuleRevoke
 from tandem_protocol.methods.threads import GrantList, GrantRevoke, ThreadSettingsUpdate
 from tandem_protocol.vocabulary import POLICY_WORDS, SANDBOX_WORDS, ApprovalPolicy, SandboxMode
 from tandem_sdk import SdkError
-from tandem_sdk.display import BEYOND, short_path
+from tandem_sdk.display import ESCALATION_WORDS, short_path
 from tandem_sdk.flags import EXTRA_ROOTS
 from tandem_tui import first_run
 from tandem_tui.dialogs import edit_file_in_terminal, enter_text, pick
@@ -115,7 +115,7 @@ async def permissions(session: Session, _: str) -> None:
         given = f"given by {session.name(grant.by)}"
         entries.append(Entry(revoke, f"Revoke: {grant.description}", given, "  "))
     for rule in (await session.client.call(RuleList())).data:
-        label = f"Revoke: any `{shlex.join(rule.prefix)} …`{BEYOND[rule.full_escalation]}"
+        label = f"Revoke: any `{shlex.join(rule.prefix)} …`{ESCALATION_WORDS[rule.full_escalation]}"
         entries.append(Entry(RuleRevoke(rule=rule), label, "a rule, for every thread", "  "))
     if not (request := await pick(session, "Permissions", entries)):
         return

@@ -131,7 +131,7 @@ def find_command(name: str) -> Command | None:
     return COMMANDS.get(name) or COMMANDS.get(ALIASES.get(name, ""))
 
 
-def pointer(name: str) -> str | None:
+def advice_for(name: str) -> str | None:
     """Returns where to find what another agent's command of this name does, if that is known."""
     return next((text for names, text in ELSEWHERE.items() if name in names.split()), None)
 
@@ -139,4 +139,4 @@ def pointer(name: str) -> str | None:
 def no_such_command(name: str) -> str:
     near = get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=0.7)
     advice = f"Did you mean /{near[0]}?" if near else "Start with a space to send it as a message."
-    return pointer(name) or f"There is no /{name}. {advice}"
+    return advice_for(name) or f"There is no /{name}. {advice}"

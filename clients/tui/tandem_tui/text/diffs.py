@@ -177,7 +177,7 @@ def file_lines(file: FileDiff, mark: Part) -> list[Line]:
     return lines
 
 
-def changed_lines(file: FileDiff, limit: int) -> list[Line]:
+def first_changes(file: FileDiff, limit: int) -> list[Line]:
     """Renders the first added and removed lines, without their context."""
     shown: list[Line] = []
     for hunk in file.hunks:

@@ -6,11 +6,11 @@ import shlex
 
 from tandem_protocol import items
 from tandem_protocol.turns import Proposal, Turn
-from tandem_sdk.display import BEYOND, counted, one_line, short_path
+from tandem_sdk.display import ESCALATION_WORDS, counted, one_line, short_path
 from tandem_sdk.transcript import text_of
 from tandem_tui.session import Session
 from tandem_tui.text import phrases
-from tandem_tui.text.diffs import changed_lines, file_diff, file_lines
+from tandem_tui.text.diffs import file_diff, file_lines, first_changes
 from tandem_tui.text.lines import (
     ACCENT,
     BAD,
@@ -219,7 +219,7 @@ class CommandBlock(ToolBlock[items.CommandExecution]):
         if item.cwd != self.session.cwd:
             facts.append(f"in {short_path(item.cwd, self.session.cwd)}")
         if item.escalation:
-            facts.append(BEYOND[item.full_escalation].strip())
+            facts.append(ESCALATION_WORDS[item.full_escalation].strip())
         details = "".join(phrases.DOT + fact for fact in [*facts, self.verdict, folded] if fact)
         return [Line(state, (details, DIM), gutter=ELBOW)]
 
@@ -245,7 +245,7 @@ class ChangeBlock(ToolBlock[items.FileChange]):
                 size = sum(row.changed for hunk in file.hunks for row in hunk.rows)
                 limit = DIFF_LINES if change.kind.type == "update" else WHOLE_FILE_LINES
                 shown = size if size <= limit + 1 else limit
-                lines += changed_lines(file, shown)
+                lines += first_changes(file, shown)
                 if shown < size:
                     lines.append(self.folded_note(size - shown, ["  "]))
         return lines + self.outcome(self.item)
