@@ -16,9 +16,7 @@ from tandem_protocol.approvals import (
     UserInputRequest,
     UserQuestion,
 )
-from tandem_protocol.items import (
-    FileChange,
-)
+from tandem_protocol.items import FileChange
 from tandem_sdk import Transcript
 from tandem_sdk.display import ESCALATION_WORDS, one_line, sender_label
 

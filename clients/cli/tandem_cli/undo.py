@@ -5,10 +5,7 @@ import os
 import click
 
 from tandem_cli.owner import with_owner
-from tandem_cli.threads import (
-    read_thread,
-    title_of,
-)
+from tandem_cli.threads import read_thread, title_of
 from tandem_protocol.methods.turns import Reverted, TurnRedo, TurnUndo
 from tandem_protocol.text import shorten
 from tandem_sdk import Client

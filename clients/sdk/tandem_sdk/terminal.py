@@ -9,12 +9,7 @@ from typing import Any
 import click
 
 from tandem_protocol.items import Change
-from tandem_sdk.display import (
-    counted,
-    short_path,
-    visible,
-    without_cr,
-)
+from tandem_sdk.display import counted, short_path, visible, without_cr
 
 DIFF_SIGNS = {"add": "+", "delete": "-", "update": ""}
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}

@@ -14,13 +14,7 @@ from tandem_protocol import items
 from tandem_protocol.text import shorten
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, Transcript
-from tandem_sdk.display import (
-    DECISION_WORDS,
-    change_summary,
-    counted,
-    one_line,
-    sender_label,
-)
+from tandem_sdk.display import DECISION_WORDS, change_summary, counted, one_line, sender_label
 from tandem_sdk.terminal import EVIDENCE_COLOURS, note, show_change
 
 OUTPUT_LINES = 14

@@ -2,12 +2,7 @@
 
 from collections.abc import Sequence
 
-from tandem_protocol.methods.threads import (
-    PortForward,
-    PortList,
-    ProcessList,
-    ProcessStop,
-)
+from tandem_protocol.methods.threads import PortForward, PortList, ProcessList, ProcessStop
 from tandem_protocol.threads import BackgroundProcess, SandboxPort
 from tandem_sdk.display import counted, short_path
 from tandem_sdk.transcript import text_of

@@ -1,10 +1,6 @@
 """Commands that move between threads, and manage this one."""
 
-from tandem_protocol.methods.threads import (
-    ThreadArchive,
-    ThreadNameSet,
-    ThreadUnarchive,
-)
+from tandem_protocol.methods.threads import ThreadArchive, ThreadNameSet, ThreadUnarchive
 from tandem_protocol.methods.turns import SideQuestion, ThreadCompact
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import SdkError

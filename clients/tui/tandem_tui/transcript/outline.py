@@ -14,14 +14,7 @@ from tandem_sdk import CaughtUp, Event
 from tandem_sdk.display import DECISION_WORDS, counted, short_path
 from tandem_tui.session import Session
 from tandem_tui.text import phrases
-from tandem_tui.text.lines import (
-    ACCENT,
-    BOLD,
-    DIM,
-    Block,
-    Line,
-    StaticBlock,
-)
+from tandem_tui.text.lines import ACCENT, BOLD, DIM, Block, Line, StaticBlock
 from tandem_tui.transcript.items import (
     AnswerBlock,
     CompactionBlock,

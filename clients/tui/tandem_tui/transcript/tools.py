@@ -11,26 +11,9 @@ from tandem_sdk.transcript import text_of
 from tandem_tui.session import Session
 from tandem_tui.text import phrases
 from tandem_tui.text.diffs import file_diff, file_lines, first_changes
-from tandem_tui.text.lines import (
-    ACCENT,
-    BAD,
-    BOLD,
-    DIM,
-    GOOD,
-    PLAIN,
-    WARN,
-    Line,
-    Part,
-    Span,
-    split,
-)
+from tandem_tui.text.lines import ACCENT, BAD, BOLD, DIM, GOOD, PLAIN, WARN, Line, Part, Span, split
 from tandem_tui.text.markdown import highlight, markdown
-from tandem_tui.transcript.items import (
-    FOLDED_LINE_CHARS,
-    ItemBlock,
-    ItemT,
-    unfold_hint,
-)
+from tandem_tui.transcript.items import FOLDED_LINE_CHARS, ItemBlock, ItemT, unfold_hint
 
 OUTPUT_LINES = 5
 COMMAND_LINES = 6
