@@ -24,9 +24,10 @@ SENDERS = [f"sender-{number}" for number in range(5)]
 OPEN_PER_SENDER = 3
 PATIENCE_S = 120
 JOB = re.compile(rb"Do (job-\d+)")
-# The bridge keeps bounded lists. The daemon keeps every turn of a thread that is loaded.
-MAX_BRIDGE_GROWTH_MIB = 4
-MAX_DAEMON_KIB_PER_TASK = 32
+# With tasks this long, what each one sees of its sender's earlier ones soon reaches its bound.
+DETAILS = "Here is what it is about. " * 16
+# Memory moves by about this much as blocks come and go, however many tasks there are.
+MAX_GROWTH_MIB = 2
 
 
 class Soak:
@@ -66,7 +67,7 @@ class Soak:
             await self.wait_until_at_most(OPEN_PER_SENDER * len(nodes))
             self.hub.advance(1, patrol=False)  # So each sender stays within the default rate.
             job = f"job-{len(self.jobs)}"
-            task = await self.chance.choice(nodes).send("tandem", f"Do {job}")
+            task = await self.chance.choice(nodes).send("tandem", f"Do {job}. {DETAILS}")
             self.jobs[task] = job
             self.open.add(task)
             if kill_every and len(self.jobs) % kill_every == 0:
@@ -141,11 +142,10 @@ async def soak(tasks, calm, kill_every, seed):
         if "Traceback" in (log := (tandem.user / "bridge.log").read_text()):
             problems.append(log[log.index("Traceback") :][:2000])
     print(", ".join(f"{count:,} {name}" for name, count in sorted(run.counts.items())))
-    allowed = MAX_BRIDGE_GROWTH_MIB, calm * MAX_DAEMON_KIB_PER_TASK / 1024
-    for name, was, now, most in zip(("bridge", "daemon"), before, after, allowed, strict=True):
+    for name, was, now in zip(("bridge", "daemon"), before, after, strict=True):
         change = f"from {was[0]:.1f} to {now[0]:.1f} MiB, {was[1]} to {now[1]} descriptors"
         print(f"Over the last {calm} tasks the {name} went {change}")
-        if now[0] - was[0] > most or now[1] > was[1] + 3:
+        if now[0] - was[0] > MAX_GROWTH_MIB or now[1] > was[1] + 3:
             problems.append(f"the {name} grew {change}")
     return problems
 
@@ -156,7 +156,7 @@ async def soak(tasks, calm, kill_every, seed):
 @click.option("--kill-every", type=click.IntRange(1), default=25, show_default=True)
 @click.option("--seed", default=1, show_default=True)
 def main(tasks, calm, kill_every, seed):
-    """Exits with 1 unless each task gets exactly one reply, and memory keeps to its bounds."""
+    """Exits with 1 unless each task gets exactly one reply, and memory stays flat."""
     began = time.monotonic()
     problems = asyncio.run(soak(tasks, calm, kill_every, seed))
     print(f"{'FAIL' if problems else 'PASS'} in {time.monotonic() - began:.0f} s")

@@ -31,7 +31,7 @@ from tandem_server.core.errors import TandemError, TurnStopped
 from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import current_request, history_of, with_output_hidden
-from tandem_server.ledger.state import Outline, TurnState
+from tandem_server.ledger.state import Flags, TurnState
 from tandem_server.models.errors import ModelError
 from tandem_server.models.events import Finished
 
@@ -398,7 +398,7 @@ def handover(
     """Returns the summary, followed by facts from the ledger so that no summary can lose them."""
     history = turn.ledger.state.history
 
-    def newest(wanted: Callable[[Outline], bool] = lambda _: True) -> Iterator[TurnState]:
+    def newest(wanted: Callable[[Flags], bool] = lambda _: True) -> Iterator[TurnState]:
         if turn.state.is_task:
             return iter([turn.state])
         return history.newest(lambda each: each.remembered and not each.is_task and wanted(each))

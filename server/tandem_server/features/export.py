@@ -181,7 +181,7 @@ async def export(caller: Caller, request: TurnExport, thread: LiveThread) -> Exp
     history, turn = thread.state.history, _chosen(thread.state, request.turn_id)
     if not (root := turn.files.root):
         raise NotFound(f"Turn {turn.id} never ran. Choose another.")
-    turns = [each.files for each in history[history.index(turn) :] if each.files.root == root]
+    turns = [each.files for each in history[turn.position :] if each.files.root == root]
     prompt = "\n\n".join(item.text for item in turn.view.items if isinstance(item, UserMessage))
     exporter = Exporter(thread.services.checkpoints.store, turns, await thread.setup_for(caller))
     return await asyncio.to_thread(exporter.write, Path(request.folder), turn.id, prompt)

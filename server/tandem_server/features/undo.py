@@ -60,9 +60,9 @@ async def diff(caller: Caller, request: m.DiffRead, thread: LiveThread) -> m.Dif
 
 async def revert_thread(caller: Caller, request: ThreadRevert, thread: LiveThread) -> Rewound:
     history = thread.state.history
-    if (first := thread.state.turns.get(request.before_turn_id)) not in history or first is None:
+    if (first := thread.state.turns.get(request.before_turn_id)) is None or first.position is None:
         raise NotFound(f"The thread has no finished turn {request.before_turn_id}.")
-    kept = history.outlines(stop=history.index(first))
+    kept = history.outlines(stop=first.position)
     for turn in reversed(history.outlines(len(kept))):
         with suppress(NotFound):  # It is undone already, never started, or is a task.
             undo = Revert(thread_id=thread.id, turn_id=turn.id, files=False)
@@ -108,7 +108,7 @@ async def revert(
             except FileError as error:  # The undo failed. There was nothing wrong with the request.
                 raise StorageError(str(error)) from error
             result = Reverted(turn_id=turn.id, **asdict(outcome))
-        later = state.history.outlines(state.history.index(turn) + 1)
+        later = state.history.outlines((turn.position or 0) + 1)
         leaves = wanted.conversation > now.conversation
         summaries = [t for t in later if leaves and t.restarts_history and not t.is_task]
         if any(each.remembered for each in summaries):
@@ -167,10 +167,10 @@ class TakenBack(TurnPart):
 
     def __init__(self, state: ThreadState) -> None:
         summary = next((each for each in remembered_turns(state) if each.restarts_history), None)
-        start = state.history.index(summary) if summary else 0
-        undone = set(state.summarised_undos)
-        covered = [each for each in state.history.ids[:start] if each in undone]
-        lines = [_describe(state.turns[each]) for each in covered[:MAX_NAMED]]
+        start = (summary and summary.position) or 0
+        undone = sorted({state.turns[each].position or 0 for each in state.summarised_undos})
+        covered = [state.history[position] for position in undone if position < start]
+        lines = [_describe(each) for each in covered[:MAX_NAMED]]
         if len(covered) > MAX_NAMED:
             lines.append(f"- {len(covered) - MAX_NAMED:,} later turns.")
         self._text = "\n".join([TAKEN_BACK, *lines]) if lines else ""

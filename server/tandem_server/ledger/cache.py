@@ -5,6 +5,7 @@ this installation wrote it, and if the ledger still starts with the bytes that i
 ledger with a damaged line gets none, so the damage is found and named at each opening.
 
 A file holds the blobs of the packed turns, then the rest of the state as a pickle, then `TRAILER`.
+Blobs never move or change, so a file grows by replacing only what follows them.
 """
 
 import io
@@ -22,7 +23,7 @@ from typing import BinaryIO
 
 from tandem_server.core.secrets import Secrets
 from tandem_server.ledger import records as r
-from tandem_server.ledger.blobs import BlobFile
+from tandem_server.ledger.compact import BlobFile, Blobs, chunks_of
 from tandem_server.ledger.fold import apply, fold
 from tandem_server.ledger.state import ThreadState
 
@@ -30,9 +31,8 @@ log = logging.getLogger(__name__)
 
 # A shorter ledger is simply folded.
 MIN_BYTES = 1 << 19
-# A long fold packs its turns after each stretch of this size, which bounds its memory.
+# Turns are packed after each stretch of this size at the latest, which bounds their memory.
 PACK_BYTES = 4 << 20
-CHUNK_BYTES = 1 << 18
 # These are the installation's digest, the pickle's offset, and the CRC-32 of all before them.
 TRAILER = struct.Struct("<32sQI")
 
@@ -62,7 +62,7 @@ class Folded:
         self.body_size += len(lines)
         self.body_crc = zlib.crc32(lines, self.body_crc)
         if self.body_size // PACK_BYTES > stretch:
-            self.state.turns.pack()
+            self.state.pack()
 
 
 class StateCache:
@@ -72,11 +72,11 @@ class StateCache:
         self.min_bytes = min_bytes
         self._folder = folder
         self._installation = installation
-        self._saving = threading.Lock()
+        self._lock = threading.Lock()
 
     def is_due(self, saved_size: int, size: int) -> bool:
-        """Returns True if a ledger has grown enough to be worth a new file."""
-        return size - saved_size >= max(self.min_bytes, size // 32)
+        """Returns True if a ledger has grown enough to be worth checking and saving again."""
+        return size - saved_size >= max(self.min_bytes, min(size // 256, PACK_BYTES))
 
     def fold(self, ledger: Path, size: int) -> Folded | None:
         """Returns the state of the ledger's first `size` bytes, and saves it for the next time.
@@ -102,67 +102,73 @@ class StateCache:
         return folded if body == folded.body_crc else None
 
     def save(self, ledger: Path, folded: Folded) -> None:
-        """Packs the state's finished turns, and moves them to a new file if there is room."""
-        folded.state.turns.pack()
+        """Packs the state's finished turns, and moves them to the file if there is room."""
+        folded.state.pack()
         path = self._folder / ledger.stem
-        draft = path.with_suffix(".draft")
-        with self._saving:
+        with self._lock:
             try:
-                self._folder.mkdir(mode=0o700, exist_ok=True)
-                draft.unlink(missing_ok=True)
-                draft.touch(mode=0o600)
-                self._write(draft, folded)
                 if ledger.exists():  # The thread may have been deleted meanwhile.
-                    draft.replace(path)
+                    self._write(path, folded)
             except OSError as error:
                 log.warning("Cannot cache the state of %s: %s", ledger, error)
-            with suppress(OSError):
-                draft.unlink()
+                with suppress(OSError):
+                    path.unlink()
 
     def remove(self, thread_id: str) -> None:
-        with self._saving:
-            for name in (thread_id, f"{thread_id}.draft"):
-                with suppress(OSError):
-                    (self._folder / name).unlink()
+        with self._lock, suppress(OSError):
+            (self._folder / thread_id).unlink()
 
     def _write(self, path: Path, folded: Folded) -> None:
-        blobs, offsets, crc = folded.state.turns.blobs(), [], 0
-        with path.open("wb") as file:
-            for blob in blobs:
-                offsets.append(file.tell())
-                file.write(packed := blob.packed())
-                crc = zlib.crc32(packed, crc)
+        """A file that a crash leaves half written fails its checksum."""
+        blobs = folded.state.turns.packed.blobs
+        start = blobs.saved if _ends_with(path, blobs) else 0
+        if not start:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            path.unlink(missing_ok=True)  # A loaded thread may still read the old one.
+            path.touch(mode=0o600)
+        with path.open("r+b") as file:
+            file.seek(start)
+            file.writelines(blobs.chunks(start))
             file.flush()
-            written = BlobFile(path)
-            for blob, offset in zip(blobs, offsets, strict=True):
-                blob.move_to(written, offset)
+            blobs.move_to(BlobFile(path))
             folded.saved_size = folded.size
             pickler = pickle.Pickler(rest := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
             pickler.dispatch_table = {Secrets: lambda _: (Secrets, ())}
             pickler.dump(folded)
-            trailer = TRAILER.pack(
-                self._installation, file.tell(), zlib.crc32(rest.getvalue(), crc)
-            )
-            file.writelines([rest.getvalue(), trailer])
+            crc = zlib.crc32(rest.getvalue(), blobs.crc)
+            file.writelines([rest.getvalue(), TRAILER.pack(self._installation, blobs.size, crc)])
+            file.truncate()
 
     def _read(self, thread_id: str) -> Folded | None:
         try:
-            file = BlobFile(self._folder / thread_id)
-            end = os.fstat(file.descriptor).st_size - TRAILER.size
-            installation, start, crc = TRAILER.unpack(os.pread(file.descriptor, TRAILER.size, end))
-            if installation != self._installation or crc != _crc(file.descriptor, 0, end):
+            with self._lock:
+                file = BlobFile(self._folder / thread_id)
+                installation, start, crc, end = _trailer(file)
+                if installation != self._installation or not start <= end:
+                    return None
+                rest = os.pread(file.descriptor, end - start, start)
+            if crc != zlib.crc32(rest, _crc(file.descriptor, 0, start)):
                 return None
-            folded: Folded = pickle.loads(os.pread(file.descriptor, end - start, start))
+            folded: Folded = pickle.loads(rest)
         except (OSError, OverflowError, struct.error, pickle.UnpicklingError, EOFError):
             return None
-        for blob in folded.state.turns.blobs():
-            blob.move_to(file)
+        folded.state.turns.packed.blobs.move_to(file)
         return folded
 
 
-def chunks_of(descriptor: int, start: int, end: int) -> Iterator[bytes]:
-    for offset in range(start, end, CHUNK_BYTES):
-        yield os.pread(descriptor, min(CHUNK_BYTES, end - offset), offset)
+def _trailer(file: BlobFile) -> tuple[bytes, int, int, int]:
+    """Returns the trailer's fields, and its offset."""
+    end = os.fstat(file.descriptor).st_size - TRAILER.size
+    installation, start, crc = TRAILER.unpack(os.pread(file.descriptor, TRAILER.size, end))
+    return installation, start, crc, end
+
+
+def _ends_with(path: Path, blobs: Blobs) -> bool:
+    """Returns True if these blobs were read from this file, and nobody has added others since."""
+    with suppress(OSError, struct.error):
+        if blobs.file and os.path.samestat(os.fstat(blobs.file.descriptor), path.stat()):
+            return _trailer(blobs.file)[1] == blobs.saved
+    return False
 
 
 def _crc(descriptor: int, start: int, end: int) -> int:

@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 from tandem_server.core.files import replace_file
 from tandem_server.ledger import records as r
-from tandem_server.ledger.cache import Folded, StateCache, chunks_of, whole_records
+from tandem_server.ledger.cache import Folded, StateCache, whole_records
+from tandem_server.ledger.compact import chunks_of
 from tandem_server.ledger.fold import fold
 from tandem_server.ledger.ledger import Ledger, now_ms, read_ledger
 from tandem_server.ledger.state import ThreadState

@@ -39,7 +39,7 @@ from tandem_server.ledger.history import (
     strip,
     take_unseen,
 )
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState, TurnState, message_key
 
 PREVIEW_CHARS = 200
 
@@ -105,7 +105,7 @@ def _apply_to_thread(state: ThreadState, record: r.ThreadRecord) -> None:
             state.prompts[record.hash] = record
         case r.SideQuestionAsked():
             state.bill.add(record)
-            last = state.history.ids[-1] if state.history.ids else ""
+            last = state.history.outlines(-1)[0].id if state.history else ""
             state.emit(ev.TokenUsageUpdated, None, turn_id=last, token_usage=state.token_usage)
         case r.ThreadCreated() | r.TailRecovered():
             pass
@@ -116,8 +116,7 @@ def _apply_to_thread(state: ThreadState, record: r.ThreadRecord) -> None:
 def _apply_in_turn(state: ThreadState, record: r.TurnRecord) -> None:
     state.updated_ms = max(state.updated_ms, record.at)
     if record.turn not in state.turns:
-        new = TurnState(Turn(id=record.turn))
-        state.turns.outlines[record.turn] = state.queue[record.turn] = new
+        state.queue[record.turn] = state.turns.add(record.turn)
     turn = state.turns[record.turn]
     if record.turn in state.queue and not isinstance(record, r.QueueRecord):
         # The record of its start is damaged. It must not run a second time.
@@ -141,7 +140,8 @@ def _apply_to_queue(state: ThreadState, turn: TurnState, record: r.QueueRecord) 
             turn.view.kind, turn.view.sender = record.kind, record.sender
             turn.view.planning = bool(record.planning)
             if record.message and record.message.client_id:
-                state.messages[*record.principal.key, record.message.client_id] = turn.id
+                key = message_key(*record.principal.key, record.message.client_id)
+                state.messages[key] = turn.number
             _show_queued(state, turn, record.message)
             if record.proposal:
                 state.settle(record.proposal, status="accepted", by=record.sender, note=record.note)
@@ -191,7 +191,7 @@ def _show_queued(state: ThreadState, turn: TurnState, message: UserMessage | Non
 def _leave_queue(state: ThreadState, turn: TurnState) -> None:
     if state.queue.pop(turn.id, None):
         turn.view.position = state.seq + 1
-        state.history.ids.append(turn.id)
+        state.history.append(turn)
 
 
 def _start(state: ThreadState, turn: TurnState, at: int) -> None:
@@ -268,8 +268,7 @@ def _apply_call(state: ThreadState, turn: TurnState, record: r.CallRecord) -> No
         case r.Proposed():
             if record.edits:
                 turn.staged = {}
-            state.proposals[record.proposal.id] = record
-            turn.view.proposals.append(record.proposal)
+            state.proposals.add(turn, record)
             turn.proposed_edits += record.edits or ()
             state.settle(record.proposal.id)
         case r.ProposalRejected():
@@ -399,11 +398,11 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
 
 def _undo(state: ThreadState, turn: TurnState, now: Undone) -> None:
     before, turn.view.undone = turn.view.undone or Undone(), now
-    state.turns.shared = None
+    state.turns.shared = {}
     if now.conversation != before.conversation:
         state.forget_undone_files()
         # The reasoning and token counts of later turns belong to a history that has now changed.
-        later = state.history.ids[state.history.index(turn) + 1 :]
+        later = range((turn.position or 0) + 1, len(state.history))
         state.turns.change_entries(later, partial(strip, what="reasoning"))
     elif now.files != before.files and (last := next(remembered_turns(state), None)):
         last.entries.append(Message(FILES_MOVED))

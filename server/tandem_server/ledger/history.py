@@ -7,6 +7,7 @@ messages and final answers of other turns, and those turns see only a note in pl
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import assert_never
 
 from tandem_protocol import items
@@ -23,7 +24,7 @@ from tandem_server.core.conversation import (
 )
 from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
-from tandem_server.ledger.state import Bill, OpenStep, ThreadState, TurnState
+from tandem_server.ledger.state import Bill, Flags, OpenStep, ThreadState, TurnState, message_key
 
 LOST_RESULT = ToolResult(text="The record of this call's result is lost.", is_error=True)
 NO_IMAGE = "\n[An image was left out here, since the model does not take it.]"
@@ -36,6 +37,8 @@ SENDERS_WORDS = {"goal": ("goal", "check"), "review": ("review",), "message": ("
 TASK_NOTE = Message(marked("note", "Other agents' read-only tasks ran here. They are not shown."))
 # A task sees as much of the newest conversation as fits in this many characters.
 SHARED_HISTORY_CHARS = 48_000
+# That is kept ready for this many senders.
+RECENT_SENDERS = 16
 
 RECALL = "recall"
 # Requests hold this text, so a change would keep older requests from being rebuilt.
@@ -48,7 +51,8 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
         case r.Steered():
             message, sender = record.message, record.message.sender
             if sender and message.client_id:
-                state.messages[sender.role, sender.name, message.client_id] = turn.id
+                key = message_key(sender.role, sender.name, message.client_id)
+                state.messages[key] = turn.number
             add_message(state, turn, message, record.images, record.at)
         case r.Injected(key=None):
             turn.unseen.append(_as_script(turn, record) or _rendered(record))
@@ -75,9 +79,10 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
             close_step(turn)
             for each, entries in with_output_hidden(state, turn, record).items():
                 each.entries = entries
+        case r.Stripped() if turn.is_task:
+            strip(turn, record.what)
         case r.Stripped():
-            ids = [turn.id] if turn.is_task else state.history.ids
-            state.turns.change_entries(ids, partial(strip, what=record.what))
+            state.turns.change_entries(range(len(state.history)), partial(strip, what=record.what))
         case r.Withheld(pending=True):
             turn.awaits_screening = True
         case r.Withheld():
@@ -291,30 +296,37 @@ def remembered_turns(state: ThreadState) -> Iterator[TurnState]:
 
 
 def _since_compaction(state: ThreadState) -> list[TurnState | None]:
-    """Returns the turns of the person's context. None stands for a task, which stays packed."""
+    """Returns the turns of the person's context. None stands for tasks, which stay packed."""
     turns: list[TurnState | None] = []
-    for turn_id in reversed(state.history.ids):
-        if (outline := state.turns.outlines[turn_id]).remembered:
-            turns.append(None if outline.is_task else state.turns[turn_id])
-            if outline.restarts_history and not outline.is_task:
+    for number, flags in state.history.flags():
+        if flags.remembered and not flags.is_task:
+            turns.append(state.turns.at(number))
+            if flags.restarts_history:
                 break
+        elif flags.remembered and turns[-1:] != [None]:
+            turns.append(None)
     state.turns.in_use = list(filter(None, turns))
     return turns[::-1]
 
 
-def shared_turns(state: ThreadState, task: TurnState) -> Iterator[TurnState]:
-    """Yields the turns that a task may know of, newest first.
+def shared_turns(state: ThreadState, task: TurnState, start: int = 0) -> Iterator[TurnState]:
+    """Yields the turns that a task may know of, from the newest back to the position `start`.
 
     Another task is among them only if it has the same sender.
     """
-    if task.request is None or (task.request.rights or task.request.principal).history != "shared":
-        return
-    end = state.history.index(task) if task in state.history else None
-    for each in reversed(state.history.outlines(stop=end)):
-        if each.remembered and (not each.is_task or each.origin == task.origin):
-            turn = state.turns[each.id]
-            if turn.sender_messages and not (turn.is_task and _is_sent_again(turn)):
-                yield turn
+    origin = task.origin
+
+    def is_shared(each: Flags) -> bool:
+        return each.remembered and (not each.is_task or each.origin == origin)
+
+    for turn in state.history.newest(is_shared, start, task.position) if _shares(task) else ():
+        if turn.sender_messages and not (turn.is_task and _is_sent_again(turn)):
+            yield turn
+
+
+def _shares(task: TurnState) -> bool:
+    request = task.request
+    return request is not None and (request.rights or request.principal).history == "shared"
 
 
 def shared_entries(turn: TurnState) -> list[Entry]:
@@ -326,20 +338,28 @@ def shared_entries(turn: TurnState) -> list[Entry]:
 
 
 def _shared_with(state: ThreadState, task: TurnState) -> list[Entry]:
-    """Only an undo changes what came before a task, so the result for the latest task is kept."""
-    if (kept := state.turns.shared) and kept[0] == task.id:
-        return kept[1]
-    room, shared = SHARED_HISTORY_CHARS, list[Entry]()
-    for turn in shared_turns(state, task):
-        room -= len(turn.view.answer or "") + sum(
-            len(message.text) for message in turn.sender_messages
-        )
-        if room < 0:
+    """Only an undo changes what came before a task, so it starts from what the last one saw."""
+    if not _shares(task):
+        return []
+    kept = state.turns.shared
+    start, older = kept.pop(task.origin, (0, []))
+    if task.position is not None and task.position < start:
+        start, older = 0, []
+    newer = ((_chars(turn), shared_entries(turn)) for turn in shared_turns(state, task, start))
+    room, shared = SHARED_HISTORY_CHARS, []
+    for chars, entries in chain(newer, older):
+        if (room := room - chars) < 0:
             break
-        shared += reversed(shared_entries(turn))
-    shared.reverse()
-    state.turns.shared = (task.id, shared) if task in state.history else None
-    return shared
+        shared.append((chars, entries))
+    if task.position is not None:
+        kept[task.origin] = task.position, shared
+        if len(kept) > RECENT_SENDERS:
+            del kept[next(iter(kept))]
+    return [entry for _, entries in reversed(shared) for entry in entries]
+
+
+def _chars(turn: TurnState) -> int:
+    return len(turn.view.answer or "") + sum(len(each.text) for each in turn.sender_messages)
 
 
 def _is_sent_again(task: TurnState) -> bool:
@@ -359,11 +379,14 @@ class Passage:
 def visible_entries(state: ThreadState, turn: TurnState) -> list[tuple[int, list[Entry]]]:
     """Returns all that the turn's prompt could hold without compaction, by turn number."""
     if turn.is_task:
-        visible = {each.id: shared_entries(each) for each in shared_turns(state, turn)}
-        visible[turn.id] = list(turn.archive)
-    else:
-        visible = {each.id: list(each.archive) for each in remembered_turns(state)}
-    return [(n, visible[each]) for n, each in enumerate(state.history.ids, 1) if each in visible]
+        visible = [(_number(each), shared_entries(each)) for each in shared_turns(state, turn)]
+        return [*reversed(visible), (_number(turn), list(turn.archive))]
+    return [(_number(each), list(each.archive)) for each in remembered_turns(state)][::-1]
+
+
+def _number(turn: TurnState) -> int:
+    """Returns the number by which `recall` knows a turn of the history."""
+    return (turn.position or 0) + 1
 
 
 def passages(turns: list[tuple[int, list[Entry]]]) -> Iterator[Passage]:
@@ -390,7 +413,6 @@ def with_output_hidden(
     state: ThreadState, turn: TurnState, record: r.OutputHidden
 ) -> dict[TurnState, list[Entry]]:
     """Returns the entries that each turn in the history has once this record applies."""
-    numbers = {each: number for number, each in enumerate(state.history.ids, 1)}
     changed, kept = {}, 0
     for each in reversed(own_turns(state, turn)):
         # An entry may have been replaced since it was archived, but never its parts.
@@ -401,7 +423,7 @@ def with_output_hidden(
                 continue
             results = entry.results
             if (kept := kept + 1) > record.keeps_steps:
-                where = numbers[each.id], indexes[id(entry.parts)]
+                where = _number(each), indexes[id(entry.parts)]
                 results = tuple(_hidden(entry, where, record.min_chars))
             # The reasoning and the token count are dropped, since they belong to the old history.
             entries[at] = Exchange(entry.parts, results)

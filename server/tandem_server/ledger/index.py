@@ -114,7 +114,7 @@ def summarise(state: ThreadState) -> Summary:
 def is_scripted(state: ThreadState) -> bool:
     """Returns True if only scripts and agents have used the thread."""
     scripted = state.header.creator.role != "human"
-    for turn in state.turns.outlines.values():
+    for turn in state.turns.all_flags():
         if (client := turn.human_client) is not None:
             if client != EXEC_CLIENT:
                 return False
@@ -127,7 +127,7 @@ def texts_after(state: ThreadState, seq: int) -> Iterator[str]:
 
     Packed turns never change, so they are left for whichever thread goes through the result.
     """
-    changed = (turn for turn in state.turns.outlines.values() if turn.seq > seq)
+    changed = state.turns.changed_after(seq)
     parts = [each if isinstance(each, PackedTurn) else _texts(each, seq) for each in changed]
     return itertools.chain.from_iterable(
         _texts(each.unpack(), seq) if isinstance(each, PackedTurn) else each for each in parts

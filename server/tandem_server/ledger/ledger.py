@@ -218,7 +218,7 @@ class Ledger:
         self.cached_size = size
         with suppress(OSError, StorageError):  # The next append says what is wrong with the file.
             if folded := await asyncio.to_thread(cache.fold, self.path, size):
-                self.state.turns.adopt(folded.state.turns, folded.state.seq)
+                self.state.pack(folded.state)
             else:
                 self.cached_size = None
 

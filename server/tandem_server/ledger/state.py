@@ -5,11 +5,13 @@ asked for. `TurnTable` and `History` hide that. To look through all turns, use t
 """
 
 import pickle
+import struct
 import threading
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, Self, overload
+from typing import Any, overload
 from weakref import WeakValueDictionary
 
 from tandem_protocol import events as ev
@@ -25,10 +27,13 @@ from tandem_server.core.checkpoints import EditedFile, Span, TurnFiles
 from tandem_server.core.conversation import Entry, Message, ModelChoice, ToolCall, ToolResult, Usage
 from tandem_server.core.secrets import Secrets
 from tandem_server.ledger import records as r
-from tandem_server.ledger.blobs import Blob
+from tandem_server.ledger.compact import Blobs, Keys, Names
 
 SEEN_FIELDS = tuple(r.SeenFile.model_fields)
 _seen_row = attrgetter(*SEEN_FIELDS)
+# A packed turn's `item_count`, `changes_made` and `offsets`.
+ROW = struct.Struct("<II4Q")
+NO_FILES: tuple[Any, ...] = ({}, ([], 0, 0))
 
 
 @dataclass
@@ -102,6 +107,9 @@ class TurnState:
 
     # Clients are shown this. It changes in place, so encode or copy it before the next record.
     view: Turn
+    # These count from 0 among all turns, and in the history. A queued turn has no position yet.
+    number: int = 0
+    position: int | None = None
     # These two are None if their line is damaged. `authority` is also None until the turn starts.
     request: r.TurnQueued | None = None
     authority: Authority | None = None
@@ -129,7 +137,8 @@ class TurnState:
     # For each command that has ended, this is the number of items that the turn had then.
     ended_at: dict[str, int] = field(default_factory=dict)
     edits: list[EditedFile] = field(default_factory=list)
-    # A task's edits are only proposed.
+    # A task's edits are only proposed. These records hold the proposals of `view`, by id.
+    proposed: dict[str, r.Proposed] = field(default_factory=dict)
     proposed_edits: list[EditedFile] = field(default_factory=list)
     # Until they are, this has each file's edit by its path. `staged_by` is the last edit's item.
     staged: dict[str, tuple[EditedFile, Change]] = field(default_factory=dict)
@@ -208,6 +217,10 @@ class TurnState:
         return self.view.status == "inProgress" or bool(self.view.open_items)
 
     @property
+    def pending_proposals(self) -> list[Proposal]:
+        return [each for each in self.view.proposals if each.status == "pending"]
+
+    @property
     def traits(self) -> KindTraits:
         return KINDS[self.view.kind]
 
@@ -249,26 +262,16 @@ class TurnState:
         return self.view.items[place[0]] if place else None
 
 
-@dataclass(eq=False, slots=True)
-class PackedTurn:
-    """A finished turn as bytes. Its other fields are copies of `TurnState`'s of the same names."""
+@dataclass
+class TurnFlags:
+    """Copies of `TurnState`'s fields of the same names, for which most turns have equal values."""
 
-    whole: Blob
-    # This is its view as clients get it.
-    json: Blob
-    seen: Blob
-    # These changes to its entries wait until it is unpacked.
-    deferred: tuple[Callable[[TurnState], None], ...] = field(default=(), kw_only=True)
-    id: str
-    seq: int
     kind: TurnKind
     status: TurnStatus
     started: bool
     undone: Undone | None
-    item_count: int
     has_plan: bool
     has_files: bool
-    changed: tuple[list[str], int, int]
     human_client: str | None
     is_open: bool
     is_task: bool
@@ -276,108 +279,209 @@ class PackedTurn:
     remembered: bool
     restarts_history: bool
 
-    @classmethod
-    def of(cls, turn: TurnState) -> Self:
-        names = (each.name for each in fields(cls) if each.type is not Blob and not each.kw_only)
-        return cls(
-            Blob(pickle.dumps(turn, pickle.HIGHEST_PROTOCOL)),
-            Blob(turn.view.model_dump_json().encode()),
-            Blob(pickle.dumps(turn.seen_rows)),
-            **{name: getattr(turn, name) for name in names},
-        )
+
+@dataclass
+class PackedTurn(TurnFlags):
+    """A packed turn's row, which is made when it is asked for."""
+
+    id: str
+    seq: int
+    item_count: int
+    # It was packed after this many of the changes that `TurnTable.change_entries` notes.
+    changes_made: int
+    blobs: Blobs
+    # Its three blobs lie between these offsets: the turn, its view, and its files.
+    offsets: Sequence[int]
 
     def unpack(self) -> TurnState:
-        turn: TurnState = pickle.loads(self.whole.read())
-        for change in self.deferred:
-            change(turn)
+        turn: TurnState = pickle.loads(self.blobs.read(*self.offsets[:2]))
         return turn
 
     @property
+    def json(self) -> bytes:
+        """Returns its view as clients get it."""
+        return self.blobs.read(*self.offsets[1:3])
+
+    @property
     def seen_rows(self) -> dict[str, tuple[Any, ...]]:
-        rows: dict[str, tuple[Any, ...]] = pickle.loads(self.seen.read())
+        rows: dict[str, tuple[Any, ...]] = self._files()[0]
         return rows
 
+    @property
+    def changed(self) -> tuple[list[str], int, int]:
+        changed: tuple[list[str], int, int] = self._files()[1]
+        return changed
 
-# This is what is known of a turn without unpacking it.
+    def _files(self) -> Any:
+        start, end = self.offsets[2:]
+        return pickle.loads(self.blobs.read(start, end)) if start < end else NO_FILES
+
+
+class PackedTurns:
+    """Finished turns by number. Each takes one row of memory, and the rest of it is in blobs."""
+
+    def __init__(self) -> None:
+        self.blobs = Blobs()
+        self.seqs = array("Q")
+        self.distinct_flags: list[TurnFlags] = []
+        self._flags = array("I")
+        self._rows = bytearray()
+
+    def add(self, turn: TurnState, changes_made: int) -> None:
+        """Packs a turn, in place of an earlier copy of it."""
+        offsets = [self.blobs.size, self.blobs.add(pickle.dumps(turn, pickle.HIGHEST_PROTOCOL))]
+        offsets.append(self.blobs.add(turn.view.model_dump_json().encode()))
+        if (files := (turn.seen_rows, turn.changed)) != NO_FILES:
+            self.blobs.add(pickle.dumps(files))
+        offsets.append(self.blobs.size)
+        flags = TurnFlags(*(getattr(turn, each.name) for each in fields(TurnFlags)))
+        if flags not in self.distinct_flags:
+            self.distinct_flags.append(flags)
+        while len(self.seqs) <= turn.number:
+            self.seqs.append(0)
+            self._flags.append(0)
+            self._rows += bytes(ROW.size)
+        self.seqs[turn.number] = turn.seq
+        self._flags[turn.number] = self.distinct_flags.index(flags)
+        ROW.pack_into(self._rows, turn.number * ROW.size, turn.item_count, changes_made, *offsets)
+
+    def flags(self, number: int) -> TurnFlags:
+        return self.distinct_flags[self._flags[number]]
+
+    def row(self, number: int, turn_id: str) -> PackedTurn:
+        items, changes_made, *offsets = ROW.unpack_from(self._rows, number * ROW.size)
+        own = turn_id, self.seqs[number], items, changes_made, self.blobs, offsets
+        return PackedTurn(*vars(self.flags(number)).values(), *own)  # type: ignore[call-arg]
+
+
+# These are what is known of a turn without unpacking it, and the part that is quickest to get.
 Outline = TurnState | PackedTurn
+Flags = TurnState | TurnFlags
 
 
 class TurnTable(Mapping[str, TurnState]):
-    """A thread's turns by id, in the order in which they were sent.
+    """A thread's turns by id, in the order in which they were sent, which also numbers them.
 
     A packed turn that is read stays in memory only while something refers to it. One that the fold
     reads stays until it is packed again, since the fold may have changed it.
     """
 
-    def __init__(self, outlines: dict[str, Outline] | None = None) -> None:
-        self.outlines = outlines or {}
+    def __init__(self) -> None:
+        self.ids = Names()
+        # These turns are not packed, or their packed copy may be out of date.
+        self.live: dict[int, TurnState] = {}
+        self.packed = PackedTurns()
+        # Each of these changes is for a range of the history, and waits until a turn is unpacked.
+        self._changes: list[tuple[range, Callable[[TurnState], None]]] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        """Sets the fields that a pickle does not hold."""
         # While the fold applies a record, these are its thread of execution and the record's seq.
         self.applying: tuple[int, int] | None = None
         # These turns are in every request, and are held here so that they are unpacked only once.
         self.in_use: list[TurnState] = []
-        # This is the id of the latest task, and what it sees of the turns before it.
-        self.shared: tuple[str, list[Entry]] | None = None
-        self._read_by_fold: dict[str, int] = {}
-        self._unpacked = WeakValueDictionary[PackedTurn, TurnState]()
+        # By sender: the position of its latest task, and what that sees of each turn before it.
+        self.shared: dict[object, tuple[int, list[tuple[int, list[Entry]]]]] = {}
+        self._read_by_fold: dict[int, int] = {}
+        # The keys are a turn's number, and how many of the changes it has had.
+        self._unpacked = WeakValueDictionary[tuple[int, int], TurnState]()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TurnTable, (self.outlines,)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.ids, self.live, self.packed, self._changes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.ids, self.live, self.packed, self._changes = state
+        self._reset()
 
     def __getitem__(self, turn_id: str) -> TurnState:
-        turn = self.outlines[turn_id]
-        if isinstance(turn, PackedTurn):
-            turn = self._unpacked.get(turn) or self._unpacked.setdefault(turn, turn.unpack())
-        if (applying := self.applying) and applying[0] == threading.get_ident():
-            self.outlines[turn_id], self._read_by_fold[turn_id] = turn, applying[1]
-        return turn
+        if (number := self.ids.numbers.get(turn_id)) is None:
+            raise KeyError(turn_id)
+        return self.at(number)
 
     def __contains__(self, turn_id: object) -> bool:
-        return turn_id in self.outlines
+        return isinstance(turn_id, str) and self.ids.numbers.get(turn_id) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.outlines)
+        return iter(self.ids)
 
     def __len__(self) -> int:
-        return len(self.outlines)
+        return len(self.ids)
 
-    def change_entries(self, turn_ids: list[str], change: Callable[[TurnState], None]) -> None:
+    def add(self, turn_id: str) -> TurnState:
+        turn = TurnState(Turn(id=turn_id), number=self.ids.add(turn_id))
+        self.live[turn.number] = turn
+        return turn
+
+    def at(self, number: int) -> TurnState:
+        turn = self.live.get(number) or self._unpack(number)
+        if (applying := self.applying) and applying[0] == threading.get_ident():
+            self.live[number], self._read_by_fold[number] = turn, applying[1]
+        return turn
+
+    def _unpack(self, number: int) -> TurnState:
+        if turn := self._unpacked.get((number, count := len(self._changes))):
+            return turn
+        row = self.packed.row(number, "")
+        turn = row.unpack()
+        for positions, change in self._changes[row.changes_made : count]:
+            if turn.position in positions:
+                change(turn)
+        return self._unpacked.setdefault((number, count), turn)
+
+    def outline(self, number: int) -> Outline:
+        return self.live.get(number) or self.packed.row(number, self.ids[number])
+
+    def flags(self, number: int) -> Flags:
+        return self.live.get(number) or self.packed.flags(number)
+
+    def all_flags(self) -> list[Flags]:
+        """Returns the flags that any turn has, or had when it was packed."""
+        return [*self.packed.distinct_flags, *self.live.values()]
+
+    def changed_after(self, seq: int) -> list[Outline]:
+        """Returns the turns that have changed after the event `seq`, by number."""
+        numbers = {number for number, last in enumerate(self.packed.seqs) if last > seq}
+        numbers.update(n for n, turn in self.live.items() if turn.seq > seq)
+        return list(map(self.outline, sorted(numbers)))
+
+    def change_entries(self, positions: range, change: Callable[[TurnState], None]) -> None:
         """Lets the fold change many turns' entries without unpacking them. `change` is pickled."""
-        assert self.applying
-        for turn_id in turn_ids:
-            turn = self.outlines[turn_id]
-            if isinstance(turn, PackedTurn) and turn not in self._unpacked:
-                self.outlines[turn_id] = replace(turn, deferred=(*turn.deferred, change))
-                self._read_by_fold[turn_id] = self.applying[1]
-            else:
-                change(self[turn_id])
+        count = len(self._changes)
+        held = {key[0]: turn for key, turn in list(self._unpacked.items()) if key[1] == count}
+        for number, turn in (held | self.live).items():
+            if turn.position in positions:
+                change(turn)
+            self._unpacked[number, count + 1] = turn
+        self._changes.append((positions, change))
 
     def pack(self) -> None:
-        """Packs the finished turns, except those that share a proposal with the thread's state."""
+        """Packs the turns that are finished, and have no proposal that waits."""
         self.in_use = []
-        for turn in list(self.outlines.values()):
-            if isinstance(turn, TurnState) and not turn.is_open and not turn.view.proposals:
-                self.outlines[turn.id] = PackedTurn.of(turn)
-
-    def blobs(self) -> list[Blob]:
-        packed = (each for each in self.outlines.values() if isinstance(each, PackedTurn))
-        return [blob for each in packed for blob in (each.whole, each.json, each.seen)]
+        for turn in list(self.live.values()):
+            if not (turn.is_open or turn.pending_proposals):
+                self.packed.add(turn, len(self._changes))
+                self._release(turn)
 
     def adopt(self, earlier: "TurnTable", seq: int) -> None:
         """Takes the packed turns of the same thread as it was at `seq`, where they still hold."""
-        for turn_id, packed in earlier.outlines.items():
-            own = self.outlines.get(turn_id)
-            if own and isinstance(packed, PackedTurn) and self._read_by_fold.get(turn_id, 0) <= seq:
-                if turn := own if isinstance(own, TurnState) else self._unpacked.pop(own, None):
-                    self._unpacked[packed] = turn
-                self.outlines[turn_id] = packed
-                self._read_by_fold.pop(turn_id, None)
+        self.packed = earlier.packed
+        for number, turn in list(self.live.items()):
+            is_packed = number < len(earlier) and number not in earlier.live
+            if is_packed and self._read_by_fold.get(number, 0) <= seq:
+                self._release(turn)
+
+    def _release(self, turn: TurnState) -> None:
+        self._unpacked[turn.number, len(self._changes)] = turn
+        self._read_by_fold.pop(turn.number, None)
+        del self.live[turn.number]
 
 
 class History(Sequence[TurnState]):
     """The turns that have left the queue, in order."""
 
     def __init__(self, turns: TurnTable) -> None:
-        self.ids: list[str] = []
+        self._numbers = array("I")
         self._turns = turns
 
     @overload
@@ -386,25 +490,63 @@ class History(Sequence[TurnState]):
     def __getitem__(self, index: slice) -> list[TurnState]: ...
     def __getitem__(self, index: int | slice) -> TurnState | list[TurnState]:
         if isinstance(index, slice):
-            return [self._turns[each] for each in self.ids[index]]
-        return self._turns[self.ids[index]]
+            return list(map(self._turns.at, self._numbers[index]))
+        return self._turns.at(self._numbers[index])
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @property
+    def ids(self) -> list[str]:
+        return list(map(self._turns.ids.__getitem__, self._numbers))
+
+    def append(self, turn: TurnState) -> None:
+        turn.position = len(self)
+        self._numbers.append(turn.number)
+
+    def outlines(self, start: int = 0, stop: int | None = None) -> list[Outline]:
+        return list(map(self._turns.outline, self._numbers[start:stop]))
+
+    def flags(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Flags]]:
+        """Yields each turn's number and flags, newest first."""
+        numbers = self._numbers[start:stop][::-1]
+        return zip(numbers, map(self._turns.flags, numbers), strict=True)
+
+    def newest(
+        self, wanted: Callable[[Flags], object], start: int = 0, stop: int | None = None
+    ) -> Iterator[TurnState]:
+        """Yields the wanted turns, newest first, and unpacks no others."""
+        return (self._turns.at(number) for number, each in self.flags(start, stop) if wanted(each))
+
+
+class Proposals(Mapping[str, r.Proposed]):
+    """A thread's proposals by id, oldest first. Each is kept in its turn, and packed with it."""
+
+    def __init__(self, turns: TurnTable) -> None:
+        self.ids = Names()
+        self._turn_numbers = Keys()
+        self._turns = turns
+
+    def __getitem__(self, proposal_id: str) -> r.Proposed:
+        if (number := self._turn_numbers.get(proposal_id)) is None:
+            raise KeyError(proposal_id)
+        return self._turns.at(number).proposed[proposal_id]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __contains__(self, turn: object) -> bool:
-        return isinstance(turn, TurnState) and turn.id in self.ids
+    def add(self, turn: TurnState, record: r.Proposed) -> None:
+        self.ids.add(record.proposal.id)
+        self._turn_numbers[record.proposal.id] = turn.number
+        turn.proposed[record.proposal.id] = record
+        turn.view.proposals.append(record.proposal)
 
-    def index(self, turn: Any, start: int = 0, stop: int | None = None) -> int:
-        return self.ids.index(turn.id, start, len(self.ids) if stop is None else stop)
-
-    def outlines(self, start: int = 0, stop: int | None = None) -> list[Outline]:
-        return [self._turns.outlines[each] for each in self.ids[start:stop]]
-
-    def newest(self, wanted: Callable[[Outline], object]) -> Iterator[TurnState]:
-        """Yields the wanted turns, newest first, and unpacks no others."""
-        outlines = self._turns.outlines
-        return (self._turns[each] for each in reversed(self.ids) if wanted(outlines[each]))
+    def compact(self) -> None:
+        self.ids.numbers.compact()
+        self._turn_numbers.compact()
 
 
 @dataclass
@@ -428,8 +570,8 @@ class ThreadState:
     # `history` holds the turns that have left the queue, and `queue` the rest. Both are in order.
     history: History = field(init=False)
     queue: dict[str, TurnState] = field(default_factory=dict)
-    # This maps a principal's role, name and message id to the id of the turn with that message.
-    messages: dict[tuple[Role, str, str], str] = field(default_factory=dict)
+    # This maps each `message_key` to the number of the turn with that message.
+    messages: Keys = field(default_factory=Keys)
     prompts: dict[str, r.PromptSet] = field(default_factory=dict)
     # This is the hash of the prompt that the newest request used, not counting tasks.
     prompt: str = ""
@@ -439,7 +581,7 @@ class ThreadState:
     summarised_undos: list[str] = field(default_factory=list)
     # These are the ids of the threads that this one has spawned.
     subagents: list[str] = field(default_factory=list)
-    proposals: dict[str, r.Proposed] = field(default_factory=dict)
+    proposals: Proposals = field(init=False)
     grants: dict[str, Grant] = field(default_factory=dict)
     seen_files: SeenFiles = field(default_factory=SeenFiles)
     choice: ModelChoice | None = None
@@ -452,7 +594,7 @@ class ThreadState:
     secrets: Secrets = field(default_factory=Secrets, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.history = History(self.turns)
+        self.history, self.proposals = History(self.turns), Proposals(self.turns)
 
     @property
     def id(self) -> str:
@@ -461,11 +603,12 @@ class ThreadState:
     @property
     def has_files(self) -> bool:
         """Returns True if the thread needs anything in the checkpoint store."""
-        return any(turn.has_files for turn in self.history.outlines())
+        return any(turn.has_files for turn in self.turns.all_flags())
 
     @property
     def pending_proposals(self) -> list[Proposal]:
-        return [p.proposal for p in self.proposals.values() if p.proposal.status == "pending"]
+        waiting = sorted(n for n, turn in self.turns.live.items() if turn.view.proposals)
+        return [each for number in waiting for each in self.turns.live[number].pending_proposals]
 
     @property
     def token_usage(self) -> TokenUsage:
@@ -474,6 +617,15 @@ class ThreadState:
             total=self.bill.tokens,
             model_context_window=self.context_window,
         )
+
+    def pack(self, earlier: "ThreadState | None" = None) -> None:
+        """Packs the finished turns, or takes those of this thread's `earlier`, packed state."""
+        if earlier:
+            self.turns.adopt(earlier.turns, earlier.seq)
+        else:
+            self.turns.pack()
+        for keys in (self.turns.ids.numbers, self.messages, self.proposals):
+            keys.compact()
 
     def emit(self, kind: type[ev.Notification], about: TurnState | None, /, **fields: Any) -> None:
         """Takes the next seq for an event, and passes the event to the listener."""
@@ -523,3 +675,8 @@ class ThreadState:
         if item.id in turn.view.open_items:
             turn.view.open_items.remove(item.id)
         self.emit(ev.ItemCompleted, turn, item=item, completed_at_ms=at)
+
+
+def message_key(role: Role, name: str, message_id: str) -> str:
+    """Returns what tells a message from all others: its sender, and the id that it was given."""
+    return repr((role, name, message_id))

@@ -90,7 +90,7 @@ def recover(ledger: Ledger) -> None:
     Queued turns stay, unless they needed that daemon.
     """
     turns = ledger.state.turns
-    for turn in [turns[each.id] for each in turns.outlines.values() if each.is_open]:
+    for turn in [each for _, each in sorted(turns.live.items()) if each.is_open]:
         request = turn.request
         survives = request and not request.cancel_on_disconnect and turn.traits.survives_restart
         if turn.view.status == "inProgress" and not (survives and turn.view.queued):

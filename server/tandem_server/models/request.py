@@ -86,7 +86,7 @@ def _history(wire: WireFormat, choice: ModelChoice, prompt: Prompt) -> tuple[lis
     for entry in prompt.history:
         if isinstance(entry, Message):
             if (own := entry.encoded.get(shape)) is None:
-                own = entry.encoded[shape] = [dumps(wire.message(prepare_message(entry, choice)))]
+                own = entry.encoded[shape] = [_kept(wire.message(prepare_message(entry, choice)))]
             items += own
             answerable = True
             continue
@@ -95,7 +95,7 @@ def _history(wire: WireFormat, choice: ModelChoice, prompt: Prompt) -> tuple[lis
         key = (shape, entry.origin is None, *ids)
         if (own := entry.encoded.get(key)) is None:
             prepared = prepare_exchange(entry, ids, choice)
-            own = [dumps(item) for each in prepared for item in wire.exchange(each, choice)]
+            own = [_kept(item) for each in prepared for item in wire.exchange(each, choice)]
             entry.encoded[key] = own
         if own:
             if not answerable:
@@ -105,6 +105,11 @@ def _history(wire: WireFormat, choice: ModelChoice, prompt: Prompt) -> tuple[lis
     if not answerable:
         items.append(go_on)
     return items, last_reply
+
+
+def _kept(item: object) -> bytes:
+    """Encodes an item that is kept. orjson's own result takes 4 KiB, however short it is."""
+    return bytes(memoryview(dumps(item)))
 
 
 class CallIds:

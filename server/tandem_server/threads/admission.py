@@ -24,7 +24,7 @@ from tandem_server.core.errors import (
     TandemError,
 )
 from tandem_server.ledger import records as r
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.state import TurnState, message_key
 from tandem_server.ledger.turn_end import close_turn
 from tandem_server.policy.access import (
     owns,
@@ -142,8 +142,8 @@ def _already_sent(
     thread: LiveThread, caller: Subscriber, client_id: str | None
 ) -> TurnState | None:
     """Returns the turn that holds the message with this id, if a client is sending it again."""
-    turn_id = thread.state.messages.get((*caller.principal.key, client_id or ""))
-    return thread.state.turns[turn_id] if turn_id else None
+    number = thread.state.messages.get(message_key(*caller.principal.key, client_id or ""))
+    return None if number is None else thread.state.turns.at(number)
 
 
 def _active(thread: LiveThread, turn_id: str, verb: str) -> Job:

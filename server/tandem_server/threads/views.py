@@ -88,7 +88,7 @@ def with_turns(
 
 def _encode(thread: LiveThread, principal: Principal, turn: Outline, after: int) -> bytes:
     if isinstance(turn, PackedTurn) and not after and principal.history != "private":
-        return turn.json.read()
+        return turn.json
     view = turn_view(thread, principal, thread.state.turns[turn.id], after)
     return view.model_dump_json().encode()
 

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import signal
+import tracemalloc
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from tandem_server.core.errors import StorageError
 from tandem_server.ledger import cache as cache_module
 from tandem_server.ledger import records as r
 from tandem_server.ledger.cache import MIN_BYTES, StateCache
+from tandem_server.ledger.compact import Keys
 from tandem_server.ledger.copies import copy_ledger
 from tandem_server.ledger.digest import Totals, row_of
 from tandem_server.ledger.history import history_of
@@ -39,6 +41,9 @@ def plain(value):
     """Returns all that a state holds as plain data, so a new field is compared without a word."""
     if isinstance(value, History):
         return value.ids
+    if isinstance(value, Keys):
+        value.compact()
+        return value.buckets
     if isinstance(value, BaseModel):
         return type(value), value.model_dump()
     if isinstance(value, Mapping):
@@ -57,13 +62,13 @@ def assert_is_the_fold(state, path):
         return plain([each, history_of(each, None), summarise(each), row, texts, each.has_files])
 
     assert derived(state) == derived(Ledger.open(path).state)
-    for each in state.turns.outlines.values():
+    for each in state.history.outlines():
         if isinstance(each, PackedTurn):
-            assert each.json.read() == state.turns[each.id].view.model_dump_json().encode()
+            assert each.json == state.turns[each.id].view.model_dump_json().encode()
 
 
 def packed(ledger):
-    return sum(isinstance(each, PackedTurn) for each in ledger.state.turns.outlines.values())
+    return sum(isinstance(each, PackedTurn) for each in ledger.state.history.outlines())
 
 
 def renamed(rng, records):
@@ -158,6 +163,53 @@ def test_an_old_turn_shows_what_became_of_its_proposal(cached, cache):
     by = ledger.state.history[0].view.sender
     ledger.record(r.ProposalRejected(turn=proposed.turn, proposal_id=key, by=by, note="Later."))
     assert ledger.state.turns[proposed.turn].view.proposals[0].note == "Later."
+
+
+def test_a_packed_turn_leaves_only_a_row_in_memory(tmp_path, cache):
+    header, *records = read_ledger(LEDGER_1).records
+    rng, ledger = random.Random(1), Ledger.create(tmp_path / "long.jsonl", header)
+    first = next(each.turn for each in records if isinstance(each, r.TurnQueued))
+    own = [each for each in records if getattr(each, "turn", None) == first]
+
+    def held_after(count):
+        for _ in range(count):
+            for record in renamed(rng, own):
+                ledger.record(record)
+        Ledger.open(ledger.path, cache)
+        tracemalloc.start()
+        reopened = Ledger.open(ledger.path, cache)
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert packed(reopened) == len(ledger.state.history)
+        return held
+
+    few = held_after(100)
+    assert held_after(200) - few < 200 * 200
+
+
+def test_a_turn_is_packed_once_its_proposal_is_settled(cached, cache):
+    ledger = Ledger.open(cached, cache)
+    ((key, proposed),) = ledger.state.proposals.items()
+    by = ledger.state.history[0].view.sender
+    ledger.record(r.ProposalRejected(turn=proposed.turn, proposal_id=key, by=by, note="No."))
+    ledger = Ledger.open(cached, cache)
+    assert packed(ledger) == len(ledger.state.history)
+    assert ledger.state.proposals[key].proposal.note == "No."
+
+
+def test_a_cache_grows_in_place_under_its_readers(cached, cache, tmp_path):
+    rng, records = random.Random(1), read_ledger(LEDGER_1).records
+    file, reader = tmp_path / "states" / "thread", Ledger.open(cached, cache)
+    before, size = file.stat(), cached.stat().st_size
+    with cached.open("rb") as ledger:
+        overtaken = cache.load("thread", ledger, size)
+    for record in renamed(rng, records):
+        reader.record(record)
+    grown = Ledger.open(cached, cache)
+    assert (file.stat().st_ino, file.stat().st_size > before.st_size) == (before.st_ino, True)
+    cache.save(cached, overtaken)  # It must not write over the blobs that `grown` reads.
+    for each in (reader, grown, Ledger.open(cached, cache)):
+        assert_is_the_fold(each.state, cached)
 
 
 def test_undoing_the_first_turn_unpacks_no_other(cached, cache):

@@ -97,7 +97,8 @@ class TurnHooks(TurnPart):
         turn = self._turn
         if turn.traits.converses and not (self._session.started or turn.state.is_task):
             self._session.started = True
-            earlier = any(each.choice and not each.is_task for each in turn.ledger.state.history)
+            own = turn.ledger.state.history.newest(lambda each: not each.is_task)
+            earlier = any(each.choice for each in own)
             await self._session_start("resume" if earlier else "startup")
 
     async def after_compaction(self) -> None:

@@ -8,6 +8,7 @@ from tandem_protocol import events as ev
 from tandem_protocol.base import Empty
 from tandem_protocol.bridges import TOKEN_PREFIX, Binding, Rights
 from tandem_protocol.items import FileChange
+from tandem_protocol.kinds import KINDS
 from tandem_protocol.methods import bridges as m
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.tool import Tool
@@ -70,7 +71,8 @@ class AnswerNotes(TurnPart):
         self._seen: set[str] = set()
         self._previous: TurnState | None = None
         self._arrived: list[TurnState] = []
-        for each in reversed(turn.ledger.state.history):
+        history = turn.ledger.state.history
+        for each in history.newest(lambda each: not each.is_task or KINDS[each.kind].is_notice):
             if each is turn.state:
                 continue
             if each.remembered and not each.is_task and each.traits.converses:
