@@ -31,7 +31,8 @@ from tandem_server.core.errors import TandemError, TurnStopped
 from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import current_request, history_of, with_output_hidden
-from tandem_server.ledger.state import Flags, TurnState
+from tandem_server.ledger.turn_state import TurnState
+from tandem_server.ledger.turn_table import Flags
 from tandem_server.models.errors import ModelError
 from tandem_server.models.events import Finished
 

@@ -19,7 +19,7 @@ from tandem_server.core.errors import ConfigError, TandemError, TurnStopped
 from tandem_server.core.text import without_volatile
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import now_ms
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 
 # The longest cycle that is noticed, in steps.
 RECENT_STEPS = 8

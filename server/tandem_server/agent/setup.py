@@ -22,7 +22,8 @@ from tandem_server.core.config_files import (
 )
 from tandem_server.core.errors import ConfigError, Forbidden
 from tandem_server.core.globs import Glob
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Target
 from tandem_server.policy.authority import (
     MODEL_KEYS,

@@ -11,7 +11,7 @@ from typing import Literal
 from tandem_server.core.checkpoints import Checkpoint, EditedFile, TurnFiles
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.sandbox.process import Process
 from tandem_server.workspace.checkpoints.coverage import with_reasons
 from tandem_server.workspace.checkpoints.tracker import Tracker

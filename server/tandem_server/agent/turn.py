@@ -15,7 +15,7 @@ from tandem_server.agent.tool import Toolbox
 from tandem_server.core.authority import Approver, Authority
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Catalog, Target
 from tandem_server.models.client import ModelClient, PromptMeter
 from tandem_server.policy.grants import grants_in

@@ -18,7 +18,8 @@ from tandem_server.core.check_commands import is_test
 from tandem_server.core.checkpoints import FileEntry, Span, TurnFiles
 from tandem_server.core.errors import NotFound, TandemError
 from tandem_server.core.secret_files import holds_secrets, secrets_in_file, secrets_in_variable
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads.feature import Feature, Handler

@@ -33,7 +33,7 @@ from tandem_server.features.worktrees.manager import Worktrees, uninterrupted
 from tandem_server.features.worktrees.records import Status, Worktree
 from tandem_server.ledger import records as r
 from tandem_server.ledger.masks import masked, written_by_model
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
 from tandem_server.policy.approval import Keep
 from tandem_server.policy.authority import for_subagent, in_worktree

@@ -18,7 +18,9 @@ from tandem_server.core.checkpoints import TurnFiles
 from tandem_server.core.errors import FileError, NotFound, StorageError, TandemError
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import remembered_turns
-from tandem_server.ledger.state import Outline, ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
+from tandem_server.ledger.turn_table import Outline
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads import views

@@ -13,8 +13,9 @@ from tandem_protocol.items import (
     ReviewMode,
 )
 from tandem_protocol.text import UNSEEN, shorten
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
 from tandem_server.ledger.turn_end import staged_proposal
+from tandem_server.ledger.turn_state import TurnState
 
 LINE_CHARS = 200
 # The last line is looked for among this many items, so that a long turn costs no more.

@@ -24,7 +24,7 @@ from tandem_server.core.runner_files import (
     is_runner_program,
     is_runner_setting,
 )
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 
 Outcome = Literal["passed", "failed", "unknown"]
 

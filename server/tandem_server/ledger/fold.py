@@ -39,7 +39,8 @@ from tandem_server.ledger.history import (
     strip,
     take_unseen,
 )
-from tandem_server.ledger.state import ThreadState, TurnState, message_key
+from tandem_server.ledger.state import ThreadState, message_key
+from tandem_server.ledger.turn_state import TurnState
 
 PREVIEW_CHARS = 200
 

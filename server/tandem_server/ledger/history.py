@@ -24,7 +24,9 @@ from tandem_server.core.conversation import (
 )
 from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
-from tandem_server.ledger.state import Bill, Flags, OpenStep, ThreadState, TurnState, message_key
+from tandem_server.ledger.state import ThreadState, message_key
+from tandem_server.ledger.turn_state import Bill, OpenStep, TurnState
+from tandem_server.ledger.turn_table import Flags
 
 LOST_RESULT = ToolResult(text="The record of this call's result is lost.", is_error=True)
 NO_IMAGE = "\n[An image was left out here, since the model does not take it.]"

@@ -22,7 +22,9 @@ from tandem_server.ledger.cache import StateCache
 from tandem_server.ledger.digest import Totals, row_of
 from tandem_server.ledger.fold import fold
 from tandem_server.ledger.ledger import read_ledger
-from tandem_server.ledger.state import PackedTurn, ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
+from tandem_server.ledger.turn_table import PackedTurn
 
 # The trigram index cannot match a shorter word.
 MIN_INDEXED_CHARS = 3

@@ -15,7 +15,8 @@ from tandem_protocol.items import CommandExecution
 from tandem_server.core.conversation import Exchange, ToolCall
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import context_of
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
 
 TEXT_FIELDS = frozenset(
     """aggregated_output description diff explanation focus instructions log message note

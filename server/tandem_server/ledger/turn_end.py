@@ -6,7 +6,7 @@ from tandem_protocol.turns import Proposal, TurnError
 from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 
 APPLY_PROPOSAL = "apply_proposal"
 NOT_RUN = "The turn ended before this call ran."

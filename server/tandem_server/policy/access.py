@@ -24,7 +24,7 @@ from tandem_server.core.boundaries import (
 from tandem_server.core.config_files import Values
 from tandem_server.core.errors import Forbidden, LimitExceeded
 from tandem_server.ledger.records import TurnQueued
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 
 MAX_CHAT_MESSAGES = 20
 MAX_SENT_CHARS = 8000

@@ -24,8 +24,9 @@ from tandem_server.core.errors import (
     TandemError,
 )
 from tandem_server.ledger import records as r
-from tandem_server.ledger.state import TurnState, message_key
+from tandem_server.ledger.state import message_key
 from tandem_server.ledger.turn_end import close_turn
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import (
     owns,
     require_chat,

@@ -24,8 +24,9 @@ from tandem_server.core.authority import Answer, Question
 from tandem_server.core.errors import Forbidden
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger, now_ms
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
 from tandem_server.ledger.turn_end import withdraw_approval
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_see
 from tandem_server.threads.feed import Feed, Subscriber, frame_of, request_frame
 

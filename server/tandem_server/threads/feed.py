@@ -24,7 +24,8 @@ from tandem_protocol.vocabulary import Role
 from tandem_server.agent.sizing import clip
 from tandem_server.core.authority import Principal
 from tandem_server.core.conversation import ToolResult
-from tandem_server.ledger.state import ThreadState, TurnState
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_see
 
 # All that a subscriber with private history gets, besides its own turns and the others' outlines.

@@ -15,7 +15,7 @@ from tandem_server.agent.turn import Services
 from tandem_server.core.authority import Authority, TokenLookup
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_widen, still_stands
 from tandem_server.threads.approvals import Approvals
 from tandem_server.threads.feed import ClientCalls, Feed, Subscriber, frame_of

@@ -14,8 +14,8 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.errors import ConfigError, TandemError, TurnCancelled, TurnStopped
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.ledger.state import TurnState
 from tandem_server.ledger.turn_end import close_turn
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import MissingKey
 from tandem_server.models.errors import ModelError
 from tandem_server.threads.feed import Feed, Subscriber

@@ -18,7 +18,7 @@ from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.runner_files import version_changes
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
 from tandem_server.policy.access import require_bindable, require_folder
 from tandem_server.threads.feature import Feature, Run, serving

@@ -12,7 +12,8 @@ from tandem_protocol.turns import Turn
 from tandem_server.core.authority import Principal
 from tandem_server.core.errors import TandemError
 from tandem_server.ledger.index import Summary, summarise
-from tandem_server.ledger.state import Outline, PackedTurn, TurnState
+from tandem_server.ledger.turn_state import TurnState
+from tandem_server.ledger.turn_table import Outline, PackedTurn
 from tandem_server.policy.access import may_see
 from tandem_server.threads.feed import outline
 from tandem_server.threads.live import LiveThread

@@ -29,7 +29,7 @@ from tandem_server.ledger.digest import Totals, row_of
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.index import summarise, texts_after
 from tandem_server.ledger.ledger import Ledger, read_ledger
-from tandem_server.ledger.state import History, PackedTurn
+from tandem_server.ledger.turn_table import History, PackedTurn
 
 # Between them these hold nearly every kind of record.
 FIXTURES = sorted(Path(__file__).parent.glob("*-format-*.jsonl"))

@@ -17,7 +17,7 @@ from tandem_server.core.errors import ConfigError, Forbidden, TandemError
 from tandem_server.features.goals.check_files import CheckFiles, objection, summary
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import now_ms
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.approval import Allow, RunCommand, decide
 from tandem_server.threads.admission import admit
 from tandem_server.threads.feed import Subscriber

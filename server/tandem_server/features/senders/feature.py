@@ -18,7 +18,7 @@ from tandem_server.core.conversation import Message, new_id
 from tandem_server.core.errors import ConfigError, Forbidden, TandemError
 from tandem_server.features.senders.git import ReadGit
 from tandem_server.ledger import records as r
-from tandem_server.ledger.state import TurnState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.environment import environment_for
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
