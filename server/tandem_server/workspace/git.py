@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -169,7 +168,7 @@ def git_query(cwd: str | Path, *words: str, stdin: bytes = b"", **variables: str
 
 def _output_file() -> IO[bytes]:
     """Returns a nameless file. A pipe would stall git whenever another thread holds the GIL."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # Even on Linux, some builds of Python lack it.
         return open(os.memfd_create("git"), "w+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 

@@ -135,7 +135,8 @@ class Monitor:
             self._heartbeat.unlink(missing_ok=True)
         # This drops old links, and so comes after the changed files have been copied from them.
         if scanner.relies_on_git and (repositories := scanner.repositories) != self._linked:
-            link_objects({each.objects for each in repositories if each.objects}, self._links)
+            sources = {each.objects for each in repositories if each.objects}
+            link_objects(sources, self.root, self._links)
             self._linked = repositories
         if history.is_long and self.turns <= 1 and not self.running:
             history.begin(scanner.listing)

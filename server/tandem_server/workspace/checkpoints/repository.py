@@ -3,10 +3,12 @@
 None of the git commands here filters a file's content or writes to the repository.
 """
 
+import errno
 import io
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +26,7 @@ from tandem_server.workspace.checkpoints.coverage import (
 )
 from tandem_server.workspace.checkpoints.history import FileRecord
 from tandem_server.workspace.checkpoints.store import Store, make_folder
-from tandem_server.workspace.files import MAX_STORED_BYTES, open_file
+from tandem_server.workspace.files import MAX_STORED_BYTES, open_file, open_folder
 from tandem_server.workspace.git import GitError, git_query
 
 log = logging.getLogger(__name__)
@@ -175,29 +177,36 @@ class RepositoryPart:
         return os.fsdecode(git_query(self.folder, *words, stdin=stdin))
 
 
-def link_objects(sources: Iterable[str], target: str) -> None:
+def link_objects(sources: Iterable[str], workspace: str, target: str) -> None:
     """Makes `target` an object folder of hard links to the packs and loose objects of `sources`.
 
     The links take no space, and outlast a command that deletes `.git`. What cannot be linked, as on
-    another file system, is passed over.
+    another file system, is passed over. A command may have made the repository, so only a `.git`
+    in or above the workspace counts, and no symbolic link is followed.
     """
+    near = tuple(f"{f / '.git'}/" for f in (Path(workspace), *Path(workspace).parents))
     wanted: dict[str, str] = {}
-    for source in sources:
+    for source in (each for each in sources if each.startswith(near)):
         # Objects spread evenly over 256 folders, so one folder tells how many there are.
         has_few = len(_names_in(f"{source}/17")) * 256 <= MAX_LINKED_OBJECTS
         wanted |= dict.fromkeys(_object_files(source, has_few), source)
     linked = set(_object_files(target, True))
     for name in linked - wanted.keys():
         os.unlink(f"{target}/{name}")
-    for name, source in wanted.items():
-        if name not in linked:
-            try:
-                make_folder(f"{target}/{name.partition('/')[0]}")
-                os.link(f"{source}/{name}", f"{target}/{name}", follow_symlinks=False)
-            except FileNotFoundError:  # Git has just packed it.
-                continue
-            except OSError as error:
-                log.info("Undo depends on %s, which cannot be linked: %s", source, error)
+    missing: dict[Path, list[str]] = defaultdict(list)
+    for name in wanted.keys() - linked:
+        missing[Path(wanted[name], os.path.dirname(name))].append(name)
+    for place, names in missing.items():
+        try:
+            with open_folder(place) as folder:
+                make_folder(f"{target}/{place.name}")
+                for name in names:
+                    leaf = os.path.basename(name)
+                    with suppress(FileNotFoundError):  # Git has just packed it.
+                        os.link(leaf, f"{target}/{name}", src_dir_fd=folder, follow_symlinks=False)
+        except OSError as error:
+            log.info("Undo depends on %s, which cannot be linked: %s", place, error)
+            if error.errno == errno.EXDEV:
                 return
 
 

@@ -147,6 +147,29 @@ async def test_committed_files_outlast_a_command_that_destroys_git(repo, storage
     assert not list(repo.checkpoints.store.links.glob("*/*/*"))
 
 
+@pytest.mark.parametrize(
+    "diversion",
+    [
+        "mv .git/objects ../far; ln -s ../../far .git/objects",
+        "mv .git/objects/pack ../far; ln -s ../../../far .git/objects/pack",
+        "mv .git ../far; echo 'gitdir: ../far' > .git",
+    ],
+)
+async def test_no_file_elsewhere_is_linked_as_a_git_object(repo, diversion):
+    await commit_many(repo)
+    repo.sh(f"git gc -q; {diversion}")
+    await repo.turn("true")
+    files = [path for path in (repo.root.parent / "far").rglob("*") if path.is_file()]
+    assert {path.stat().st_nlink for path in files} == {1}
+
+
+async def test_snapshots_work_on_a_python_that_lacks_memfd(repo, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    start = repo.state()
+    await repo.revert(await repo.turn("rm README.md"), others="revert")
+    assert repo.state() == start
+
+
 async def test_links_to_git_go_with_the_objects_or_the_last_thread(repo):
     await commit_many(repo)
     await repo.turn("true")
