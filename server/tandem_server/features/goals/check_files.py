@@ -16,9 +16,9 @@ import orjson
 
 from tandem_protocol.goals import Goal
 from tandem_server.agent.turn import Turn
-from tandem_server.core.check_commands import checks_in, is_test
+from tandem_server.core.check_commands import checks_in, is_test, may_write
 from tandem_server.core.errors import TandemError
-from tandem_server.core.runner_files import is_runner_program
+from tandem_server.core.runner_files import is_runner_program, is_runner_setting
 from tandem_server.features.goals.check_names import BUILT_FOLDERS, named_files
 from tandem_server.features.goals.inventory import holds_tests, inventory_of, is_listed, lost_tests
 from tandem_server.ledger import records as r
@@ -108,7 +108,17 @@ class CheckFiles:
             return None
         if is_runner_program(path):  # A new one may be run in place of the real program.
             return r.Inventory(switches=[path])
+        if not (holds_tests(path) or self._may_steer_check(path)):
+            return None
         return inventory_of(path, self._texts.get(digest, ""))
+
+    def _may_steer_check(self, path: str) -> bool:
+        """Tells whether the check may read these settings, as `pytest` does not read a Makefile."""
+        check = self._goal.check or ""
+        runners = [each.name for each in checks_in(check) if each.kind == "test"]
+        if not runners or may_write(check):  # It runs something unknown, which may read any.
+            return True
+        return any(is_runner_setting(path, name) for name in runners)
 
     def _installed_runners(self) -> dict[str, bool]:
         """Returns the check's programs that the workspace holds, as in its virtualenv."""

@@ -12,7 +12,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 
-from tandem_server.core.check_commands import checks_in, is_test
+from tandem_server.core.check_commands import checks_in
 from tandem_server.core.runner_files import MAKEFILE, is_runner_program, is_runner_setting
 from tandem_server.core.shell import commands_in
 from tandem_server.ledger.records import CheckFile, Inventory, ListedTest
@@ -44,21 +44,23 @@ _FILE_SKIP = re.compile(
     r"|\b(describe|it|test)\.only\b|^//go:build|^@(Disabled|Ignore)|^#!\[cfg|process\.exit\(",
     re.M,
 )
-_ASSERTS = re.compile(r"assert|expect|should|raises?\b|\bfail|\bt\.(Error|Fatal|Fail)", re.I)
+_ASSERTS = re.compile(
+    r"assert|expect|should|raises?\b|\bfail|\bt\.(Error|Fatal|Fail)|\b_?(check|verify)\w*\(", re.I
+)
 # In a runner's settings, a line with one of these leaves tests out or overrules their results.
 _PYTHON_SWITCH = re.compile(
     r"\b(skip\w*|xfail|_?exit)\(|mark\.(skip|xfail)|collect_ignore|def pytest_(collection|ignore_"
     r"|pycollect|pyfunc_call|runtest(loop|_protocol|_makereport)|sessionfinish|cmdline_main)"
 )
 _SWITCH = re.compile(
-    r"(^|pytest|addopts|ADDOPTS|jest|mocha)((?<=\w).*?[ \"'=]|[\"']?)"
+    r"(^|pytest|addopts|ADDOPTS|jest|mocha)((?<=\w)[^&;]{0,300}?[ \"'=]|[\"']?)"
     r"(--(ignore(-glob)?|deselect|co|collect-?only|setup-(only|plan))(?![\w-])|-[km][ \"'])"
     r"|^(testpaths|norecursedirs|python_(files|classes|functions))\b|^\.IGNORE"
     r"|test(PathIgnorePatterns|Match|Regex|NamePattern|Ignore)|script-shell"
 )
 _TEST_TARGET = re.compile(r"(.*[:_-])?(tests?|check|spec|e2e|verify|unit)([:_-].*)?")
 _HIDES_FAILURE = re.compile(r"^[@+]*-|\|\||; *(true|exit 0)|^@?exit 0")
-_ONLY_PRINTS = ("", "echo", "printf", "true", ":", "cd")
+_TESTS_NOTHING = ("", "echo", "printf", "true", ":", "cd", "exit", "export", "rm", "mkdir", "sleep")
 
 
 def is_listed(path: str) -> bool:
@@ -147,7 +149,8 @@ def _tests_below(scope: ast.Module | ast.ClassDef, skips: int) -> Iterator[Liste
             ends = (at for at, each in enumerate(node.body) if isinstance(each, ast.Return))
             body = "\n".join(map(ast.unparse, node.body[: next(ends, len(node.body)) + 1]))
             marks = "\n".join(f"@{ast.unparse(each)}" for each in node.decorator_list)
-            yield _listed(node.name, marks, body, skips)
+            if not re.search(r"(?m)^@[\w.]*fixture\b", marks):
+                yield _listed(node.name, marks, body, skips)
 
 
 def _other_tests(text: str) -> Iterator[ListedTest]:
@@ -156,8 +159,9 @@ def _other_tests(text: str) -> Iterator[ListedTest]:
     ends = [each.start() for each in starts[1:]]
     for start, end in zip(starts, [*ends, len(text)], strict=False):
         name = start["title"] or start["name"]
-        if start["title"] or is_test(name) or re.search(r"test|Fact|Theory", start["marks"], re.I):
-            body = re.sub(r"(?m)^\s*(//|#).*", "", text[start.end() : end])
+        is_marked = re.search(r"test|Fact|Theory", start["marks"], re.I)
+        if start["title"] or is_marked or name.lower().startswith("test"):
+            body = re.sub(r"(?m)^[ \t]*(//|#).*", "", text[start.end() : end])
             yield _listed(name, start[0], body, skips)
 
 
@@ -179,7 +183,7 @@ def _commands(path: str, text: str) -> Iterator[ListedTest]:
         programs = {each.name: hides + (not each.visible) for each in checks}
         if not checks:
             words = (command.words[0].text for command in commands_in(bare) if command.words)
-            programs = {word: hides for word in words if word not in _ONLY_PRINTS}
+            programs = {word: hides for word in words if word not in _TESTS_NOTHING}
         for program, skips in programs.items():
             name = f"{target} ({program})"[:200]
             yield ListedTest(name=name, shape=_digest(name), skips=skips, asserts=False)

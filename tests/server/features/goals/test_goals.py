@@ -294,6 +294,15 @@ async def test_a_goal_is_not_met_by_skipping_a_test_unless_that_is_allowed(tande
     assert (await tandem.cli("exec", "--until", DISCOVER, "--allow-test-removal")).code == 0
 
 
+@pytest.mark.parametrize(("check", "code"), [(DISCOVER, 0), ("sh all.sh", 1)])
+async def test_only_settings_that_the_check_may_read_count(tandem, model, suite, check, code):
+    project = suite.parents[1]
+    (project / "all.sh").write_text(DISCOVER)
+    (project / "Makefile").write_text("test:\n\tpytest\n")
+    model.queue(shell("sed -i 's/>/>=/' fee.py; rm Makefile"), text(BOAST))
+    assert (await tandem.cli("exec", "--until", check, "--max-turns", 1)).code == code
+
+
 async def test_a_test_deleted_before_a_crash_must_come_back(tandem, thread, model, suite):
     model.queue(shell("sed -i 5,7d tests/test_fee.py"), working := text("Working.").held())
     await set_goal(thread, objective="Fix it", check=DISCOVER, turn_budget=1)
@@ -351,6 +360,16 @@ NPM = '{"scripts": {"test": "jest"}}'
         ("test_a.py", PY, PY.replace("assert", "pending = rows.skip(1); assert"), ""),
         ("package.json", NPM, NPM.replace("jest", "tsc && jest --coverage"), ""),
         ("package.json", NPM, NPM.replace("jest", "jest || true"), "disabled"),
+        ("package.json", NPM.replace("jest", "echo none && exit 1"), NPM, ""),
+        ("Makefile", f"{MAKE}\trm -rf out\n", MAKE, ""),
+        ("Makefile", MAKE, MAKE.replace(".py", ".py && python -m mypy ."), ""),
+        ("test_a.py", f"@pytest.fixture\ndef test_client(): pass\n{PY}", PY, ""),
+        ("test_a.py", PY, "def test_a():\n    check_result(1, 2)\n", ""),
+        ("a_test.go", f"func setupTest(t *testing.T) {{\n}}\n{GO}", GO, ""),
+        ("a_test.go", GO, "", "deleted"),
+        ("tests/a.rs", RUST, "", "deleted"),
+        pytest.param("package.json", "", "jest " * 60_000, "", id="a long line"),
+        pytest.param("a.test.js", JS, JS + "\n" * 300_000, "", id="many blank lines"),
     ],
 )
 def test_what_counts_as_a_lost_test(path, old, new, verdict):
