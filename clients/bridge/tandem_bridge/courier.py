@@ -235,7 +235,8 @@ class Courier:
         if reason := self._policy.refuse_start(ledger.state, task, time.time()):
             ledger.save(ended(task, "refused", reason))
         elif not self._held:
-            ledger.update(task, stage="dispatched", thread_id=self._thread_id)
+            seconds = self._policy.limits_of(task.sender).max_seconds
+            ledger.update(task, stage="dispatched", thread_id=self._thread_id, max_seconds=seconds)
 
     async def _send_replies(self) -> None:
         # One that the hub keeps failing on goes last, and so holds up no other.

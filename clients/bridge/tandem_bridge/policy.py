@@ -118,7 +118,8 @@ class Policy:
         limits = self.limits_of(task.sender)
         this_hour = limits.max_hourly_tokens - state.hourly_tokens(now)[task.sender]
         tokens = max(0, min(limits.max_task_tokens - task.tokens, this_hour))
-        return Budget(tokens=min(tokens, MAX_TOKENS), seconds=min(limits.max_seconds, MAX_SECONDS))
+        seconds = task.max_seconds or limits.max_seconds
+        return Budget(tokens=min(tokens, MAX_TOKENS), seconds=min(seconds, MAX_SECONDS))
 
     def explain_spent(self, state: State, task: Task, unit: BudgetUnit, now: float) -> str:
         """Tells a task's sender which limit it reached.
@@ -129,7 +130,8 @@ class Policy:
         if unit == "cost":
             return "The task reached this node's cost limit. Ask for less at once."
         if unit == "seconds":
-            return f"The task ran for {limits.max_seconds} s, the limit. Ask for less at once."
+            seconds = self.budget(state, task, now).seconds
+            return f"The task ran for {seconds} s, the limit. Ask for less at once."
         if task.tokens >= limits.max_task_tokens:
             return f"The task used over {limits.max_task_tokens} tokens, the limit. Ask for less."
         if task.tokens + state.hourly_tokens(now)[task.sender] >= limits.max_hourly_tokens:

@@ -119,6 +119,8 @@ class Task(Wire):
     stage: Stage = "waiting"
     thread_id: str | None = None
     turn_id: str | None = None
+    # The time limit of its turn, which a later run of the bridge does not change.
+    max_seconds: int | None = None
     tokens: int = 0
     cost_usd: float | None = None
     # How often it went back to waiting because the model could not be used, and how many of those

@@ -165,3 +165,15 @@ async def test_a_tasks_limits_outlive_the_bridge(bridge, planner, thread, model)
     await bridge.start()
     status, reply = await planner.outcome(task)
     assert status == "failed" and "used 1100 tokens" in reply and len(model.requests) == 1
+
+
+async def test_the_sender_is_told_the_time_limit_that_its_task_had(bridge, planner, model):
+    await bridge.start("--allow-all", "--max-seconds", 3)
+    model.queue(working := call("read_file", path="README.md").held())
+    task = await planner.send("tandem", "Go on for ever")
+    await working.reached()
+
+    await bridge.ended(signal.SIGKILL)
+    await bridge.start("--allow-all", "--max-seconds", 600)
+
+    assert "ran for 3 s" in (await planner.outcome(task))[1]
