@@ -19,6 +19,7 @@ from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Catalog, Target
 from tandem_server.models.client import ModelClient, PromptMeter
 from tandem_server.policy.grants import grants_in
+from tandem_server.policy.rule_files import has_lapsed
 from tandem_server.policy.rules import Ruling, judge
 from tandem_server.sandbox.launcher import Launcher
 from tandem_server.sandbox.view import host_names_in_tmp
@@ -149,7 +150,9 @@ class Turn:
         grants = grants_in(self.ledger.state.grants if served else (), self.authority.sandbox)
         if not (self.rules or grants):
             return Ruling()
-        return await asyncio.to_thread(judge, command, self.rules, grants)
+        # A rule's token may have ended while the turn was being set up. This is read in the thread.
+        rules = (rule for rule in tuple(self.rules) if not has_lapsed(self.services.home, rule))
+        return await asyncio.to_thread(lambda: judge(command, list(rules), grants))
 
     async def screen(self, text: str) -> None:
         """Raises Forbidden if a feature keeps a sender's text from the model."""

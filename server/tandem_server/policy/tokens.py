@@ -110,7 +110,11 @@ class Tokens:
                 raise ConfigError(
                     f"A token named {principal.name!r} exists. Revoke it, or pick another name."
                 )
-            token.created_at = earlier or token.created_at
+            if earlier:
+                # Grants and rules go by this time. They pass only to a token of the same role.
+                was = self.principal_named(principal.name)
+                same = was and was.role == principal.role
+                token.created_at = earlier if same else max(token.created_at, earlier + 1)
             self._store([*others, token])
         return NewToken(name=principal.name, token=secret)
 

@@ -13,7 +13,7 @@ from tandem_server.agent.turn import Services
 from tandem_server.core.authority import Principal
 from tandem_server.core.config_files import home_limits
 from tandem_server.core.files import Installation
-from tandem_server.policy.rule_files import has_lapsed, remove_lapsed_rules
+from tandem_server.policy.rule_files import remove_lapsed_rules
 from tandem_server.policy.tokens import Tokens
 from tandem_server.rpc.connection import Connection
 from tandem_server.threads.registry import Registry, ThreadQuota
@@ -68,7 +68,6 @@ class Daemon:
         for feature in self.threads.features:
             feature.on_token_ended(name)
         self.threads.tokens_changed()
-        self.threads.drop_rules(lambda rule: has_lapsed(self.home, rule))
         await asyncio.to_thread(remove_lapsed_rules, self.home)
         await self._drop(
             callers, CloseCode.POLICY_VIOLATION, "the token was revoked, or has expired"

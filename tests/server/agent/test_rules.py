@@ -58,7 +58,7 @@ async def test_every_command_of_a_line_is_judged(tandem, thread, model, project)
     assert "README.md" in (await outputs(other, model, shell("ls")))[0]
 
 
-@pytest.mark.parametrize("end", ["revoked", "expired"])
+@pytest.mark.parametrize("end", ["revoked", "demoted", "expired"])
 async def test_a_saved_rule_ends_with_its_token(tandem, human, thread, model, end):
     rules = write(tandem.home.root / "rules.toml", RULES)
     ann = await (await tandem.guest("human", name="ann")).resume_thread(thread.id)
@@ -71,15 +71,17 @@ async def test_a_saved_rule_ends_with_its_token(tandem, human, thread, model, en
     if end == "revoked":
         await tandem.cli("token", "revoke", "ann")
         await tandem.new_token("human", name="ann")
-        later.release()
-        asked = await until(thread, ApprovalRequest, lambda each: each.command != "ls")
-        assert (asked.command, asked.turn_id) == ("ls -l", turn.id)
         assert "ann" not in rules.read_text() and rules.read_text().startswith("# Mine.")
-    else:
+    elif end == "demoted":
+        await tandem.new_token("script", name="ann", replace=True)
+    else:  # Nothing tells this turn, just as nothing tells one that is still being set up.
         stored = json.loads(tandem.home.tokens.read_text())
         stored["tokens"][0]["expires_at"] = int(time.time())
         tandem.home.tokens.write_text(json.dumps(stored))
 
+    later.release()
+    asked = await until(thread, ApprovalRequest, lambda each: each.command != "ls")
+    assert (asked.command, asked.turn_id) == ("ls -l", turn.id)
     listed = [rule.prefix for rule in (await human.call(RuleList())).data]
     assert listed == [["git", "status"], ["head"]]
 
