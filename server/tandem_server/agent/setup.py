@@ -235,8 +235,8 @@ def _project_values(project: Project, base: Config) -> tuple[Values, list[str]]:
             "it changed or was never approved" if project.trusted else "the project is not trusted"
         )
         warnings.append(
-            f"Skipped {skipped}, since {why}. To use it, read it and run `tandem trust` in "
-            f"{project.cwd}."
+            f"Skipped {skipped}, since {why}. To use it, read it and run `tandem trust` "
+            f"{project.where_to_trust()}."
         )
     if (content := project.approved(PROJECT_CONFIG)) is None:
         return {}, warnings

@@ -150,6 +150,13 @@ class Project:
         folders = self.approved_folders()
         return changed + [path for path in self._folders().values() if path not in folders]
 
+    def where_to_trust(self) -> str:
+        """Tells a person where `tandem trust` would approve this project. Blocks."""
+        own = (f for f in self.folders[::-1] if find_checkout(f).root in (None, str(self.root)))
+        if (folder := next(own, self.root)) == self.cwd:
+            return f"in {folder}"
+        return f"in {folder}, not in the repository below it, whose own files need a new thread"
+
     def current_digests(self) -> Digests:
         """Returns what trusting the project now would approve."""
         digests = {LISTS_FOLDERS: PRESENT}

@@ -134,6 +134,21 @@ async def test_trust_for_one_run_keeps_the_threads_project_after_git_init(tandem
     assert "A rule forbids it" in model.requests[-1].tool_outputs[-1] and (pkg / "kept").exists()
 
 
+async def test_a_warning_says_where_to_trust_the_threads_project(tandem, human, model, project):
+    (project / "AGENTS.md").write_text("ZEBRA")
+    tandem.configure(trusted=False)
+    (pkg := project / "libs/pkg").mkdir(parents=True)
+    thread = await human.start_thread(pkg)
+    model.queue(shell("git init -q"))
+    assert f"`tandem trust` in {pkg}." in "".join((await thread.run("Make it")).warnings)
+
+    assert f"`tandem trust` in {pkg.parent}, " in "".join((await thread.run("Go on")).warnings)
+
+    await tandem.cli("trust", str(pkg.parent))
+    assert not (await thread.run("And again")).warnings
+    assert "ZEBRA" in "".join(blocks(model.requests[-1], "instructions"))
+
+
 async def test_git_init_sheds_no_guard_for_this_thread_or_the_next(tandem, human, model, project):
     (project / ".tandem").mkdir()
     (project / ".tandem/rules.toml").write_text('forbid = ["rm"]')
