@@ -9,7 +9,9 @@ from tandem_protocol.threads import build_shared_validators
 from tandem_server.core.files import Installation
 from tandem_server.features.blame.feature import BlameFeature
 from tandem_server.features.board.feature import BoardFeature
-from tandem_server.features.bridge import BridgeFeature
+from tandem_server.features.bridge.feature import BridgeFeature
+from tandem_server.features.bridge.proposals import ProposalsFeature
+from tandem_server.features.bridge.senders import SendersFeature
 from tandem_server.features.checks import ChecksFeature
 from tandem_server.features.client_tools import ClientToolsFeature
 from tandem_server.features.commands import CommandsFeature
@@ -23,12 +25,10 @@ from tandem_server.features.mcp.feature import McpFeature
 from tandem_server.features.memories import MemoriesFeature
 from tandem_server.features.plan import PlanFeature
 from tandem_server.features.processes import ProcessesFeature
-from tandem_server.features.proposals import ProposalsFeature
 from tandem_server.features.questions import QuestionsFeature
 from tandem_server.features.recall import RecallFeature
 from tandem_server.features.revert import RevertFeature
 from tandem_server.features.review import ReviewFeature
-from tandem_server.features.senders.feature import SendersFeature
 from tandem_server.features.side_question import SideQuestionFeature
 from tandem_server.features.skills import SkillsFeature
 from tandem_server.features.subagents import SubagentsFeature

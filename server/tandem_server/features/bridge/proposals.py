@@ -15,17 +15,20 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Answer, Question
 from tandem_server.core.conversation import new_id
 from tandem_server.core.errors import NotFound, TandemError
+from tandem_server.features.bridge.apply import ProposalConflict, plan_proposal
+from tandem_server.features.bridge.feature import BridgeLink
 from tandem_server.ledger import records as r
 from tandem_server.ledger.turn_end import APPLY_PROPOSAL, propose_staged
 from tandem_server.policy.access import owns
 from tandem_server.policy.trust import configures_agents
 from tandem_server.rpc.daemon import Caller
+from tandem_server.rpc.params import turn_request
 from tandem_server.rpc.router import on_thread
+from tandem_server.threads.admission import admit, pending_proposal
 from tandem_server.threads.feature import Feature, Handler, Run
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import Parameters, describe
 from tandem_server.tools.files import edit_action, shown_change
-from tandem_server.tools.proposal import ProposalConflict, plan_proposal
 from tandem_server.workspace.checkpoints.tracker import keep_contents
 from tandem_server.workspace.edits import EditPlan, plan_writes
 from tandem_server.workspace.files import Snapshot
@@ -182,14 +185,43 @@ async def read(caller: Caller, request: m.ProposalRead, thread: LiveThread) -> m
     return review
 
 
+async def resolve(caller: Caller, request: m.ProposalResolve, thread: LiveThread) -> m.Resolution:
+    proposal_id, note = request.proposal_id, request.note
+    thread.approvals.require_lease(caller)
+    if request.accept:
+        if (proposed := pending_proposal(thread, proposal_id)).proposal.changes is not None:
+            # A conflict raises here, and the proposal stays pending.
+            workspace = (await thread.setup_for(caller)).workspace
+            await plan_proposal(thread.services, workspace, proposed)
+        else:
+            thread.local(BridgeLink).require_hub()  # Or the proposal would fail, and be used up.
+        # Accepting is the approval, so a thread that never asks must not turn it into a refusal.
+        settings = {"approval_policy": "on-request"}
+        queued = turn_request(
+            caller, kind="proposal", proposal=proposal_id, note=note, settings=settings
+        )
+        return m.Resolution(turn=(await admit(thread, caller, queued)).view)
+    async with thread.admission:
+        task = pending_proposal(thread, proposal_id).turn
+        thread.ledger.record(
+            r.ProposalRejected(turn=task, proposal_id=proposal_id, by=caller.sender, note=note)
+        )
+    await thread.ledger.sync()
+    return m.Resolution()
+
+
 class ProposalsFeature(Feature):
-    """Keeps what tasks propose. The bridge's feature settles it, since a send needs the bridge."""
+    """Keeps what tasks propose, and lets people read, accept and reject it."""
 
     serves_tasks = True
     other_tool_names = (ApplyProposal.name,)
 
     def handlers(self) -> list[Handler]:
-        return [on_thread(m.ProposalList, list_proposals), on_thread(m.ProposalRead, read)]
+        return [
+            on_thread(m.ProposalList, list_proposals),
+            on_thread(m.ProposalRead, read),
+            on_thread(m.ProposalResolve, resolve),
+        ]
 
     def runs(self) -> Mapping[TurnKind, Run]:
         return {"proposal": run_proposal}

@@ -1,4 +1,4 @@
-"""The daemon's side of a CommHub bridge: its binding, its hub tools, and its tasks' proposals."""
+"""Binds a thread to a bridge, relays reports and orders, and offers the hub's tools."""
 
 import asyncio
 from functools import partial
@@ -25,14 +25,11 @@ from tandem_server.ledger import records as r
 from tandem_server.policy.access import require_bindable
 from tandem_server.policy.approval import Send
 from tandem_server.rpc.daemon import Caller
-from tandem_server.rpc.params import turn_request
 from tandem_server.rpc.router import on_thread
-from tandem_server.threads.admission import admit, pending_proposal
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.feed import Subscriber, call_request, frame_of
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import Parameters, checked, describe
-from tandem_server.tools.proposal import plan_proposal
 
 
 class ListNodes(Parameters):
@@ -194,33 +191,8 @@ async def control(_: Caller, request: m.BridgeControl, thread: LiveThread) -> Em
     return Empty()
 
 
-async def resolve(caller: Caller, request: m.ProposalResolve, thread: LiveThread) -> m.Resolution:
-    proposal_id, note = request.proposal_id, request.note
-    thread.approvals.require_lease(caller)
-    if request.accept:
-        if (proposed := pending_proposal(thread, proposal_id)).proposal.changes is not None:
-            # A conflict raises here, and the proposal stays pending.
-            workspace = (await thread.setup_for(caller)).workspace
-            await plan_proposal(thread.services, workspace, proposed)
-        else:
-            thread.local(BridgeLink).require_hub()  # Or the proposal would fail, and be used up.
-        # Accepting is the approval, so a thread that never asks must not turn it into a refusal.
-        settings = {"approval_policy": "on-request"}
-        queued = turn_request(
-            caller, kind="proposal", proposal=proposal_id, note=note, settings=settings
-        )
-        return m.Resolution(turn=(await admit(thread, caller, queued)).view)
-    async with thread.admission:
-        task = pending_proposal(thread, proposal_id).turn
-        thread.ledger.record(
-            r.ProposalRejected(turn=task, proposal_id=proposal_id, by=caller.sender, note=note)
-        )
-    await thread.ledger.sync()
-    return m.Resolution()
-
-
 class BridgeFeature(Feature):
-    """Binds threads to bridges, and lets people accept and reject proposals."""
+    """Binds threads to bridges, and offers a bound thread's turns the hub's tools."""
 
     serves_tasks = True
     other_tool_names = tuple(tool.name for tool in HUB_TOOLS)
@@ -231,7 +203,6 @@ class BridgeFeature(Feature):
             on_thread(m.BridgeRead, read),
             on_thread(m.BridgeReportSet, report),
             on_thread(m.BridgeControl, control),
-            on_thread(m.ProposalResolve, resolve),
         ]
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart:

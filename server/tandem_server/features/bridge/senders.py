@@ -16,7 +16,8 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Principal
 from tandem_server.core.conversation import Message, new_id
 from tandem_server.core.errors import ConfigError, Forbidden, TandemError
-from tandem_server.features.senders.git import ReadGit
+from tandem_server.features.bridge.feature import SendText
+from tandem_server.features.bridge.git import ReadGit
 from tandem_server.ledger import records as r
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.environment import environment_for
@@ -56,7 +57,7 @@ class TaskRights(TurnPart):
         return {"rights": " ".join(lines)}
 
     async def before_call(self, call: CheckedCall) -> Objection | None:
-        proposes = isinstance(call.item, FileChange) or call.name == "hub_send"
+        proposes = isinstance(call.item, FileChange) or call.name == SendText.name
         if proposes and not self._rights.proposals:
             refusal = f"Refused, and nothing was stored. {LACKS['proposals']}"
             return Objection("rights", "its sender may not propose", refusal)
