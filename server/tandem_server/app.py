@@ -22,7 +22,7 @@ from tandem_server.features.hooks.permissions import PermissionsFeature
 from tandem_server.features.imports.feature import ImportFeature
 from tandem_server.features.lsp.feature import LanguageServersFeature
 from tandem_server.features.mcp.feature import McpFeature
-from tandem_server.features.memories import MemoriesFeature
+from tandem_server.features.memories.feature import MemoriesFeature
 from tandem_server.features.plan import PlanFeature
 from tandem_server.features.processes import ProcessesFeature
 from tandem_server.features.questions import QuestionsFeature

@@ -9,7 +9,7 @@ import pytest
 from tandem_protocol.home import Home
 from tandem_protocol.secrets import secret_values
 from tandem_server.core.errors import LimitExceeded, NotFound
-from tandem_server.features.memories import INTRO, MAX_MEMORIES, BadMemory, Memories
+from tandem_server.features.memories.store import INTRO, MAX_MEMORIES, BadMemory, Memories
 from tandem_server.policy.owner_token import new_secret
 
 SHOP, OTHER = Path("/projects/shop"), Path("/elsewhere/shop")

@@ -1,0 +1,1 @@
+"""Memories: preferences that outlast a thread."""
