@@ -1,7 +1,9 @@
-"""The examples in CONTRIBUTING.md work as written. A feature is one file and one list entry."""
+"""The examples in CONTRIBUTING.md work as written, and the source keeps to its rules."""
 
+import ast
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -66,3 +68,28 @@ async def test_the_example_slash_command_answers(tandem, monkeypatch):
     async with driven(tandem) as ui:
         ui.send("/hello you")
         await ui.shows("Hello, you.")
+
+
+def defined_twice(source):
+    """Returns the names that a module's top level binds more than once."""
+    names = Counter()
+    for node in ast.parse(source).body:
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names[node.name] += "overload" not in map(ast.unparse, node.decorator_list)
+            case ast.Import() | ast.ImportFrom():
+                names.update(each.asname or each.name for each in node.names)
+            case ast.Assign() | ast.AnnAssign():
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                used = [n for each in targets for n in ast.walk(each) if isinstance(n, ast.Name)]
+                names.update(n.id for n in used if isinstance(n.ctx, ast.Store))
+    return [name for name, count in names.items() if count > 1 and name != "_"]
+
+
+def test_no_module_defines_a_name_twice():
+    # Ruff and mypy allow it for a constant, whose second value then holds for the whole module.
+    assert defined_twice("from m import A\nA, B = 1, 2\nB: int = 3\nC = {}\nC[A] = B") == ["A", "B"]
+    folders = ("protocol", "server", "clients", "tests")
+    sources = [path for folder in folders for path in GUIDE.parent.glob(f"{folder}/**/*.py")]
+    found = {str(path): names for path in sources if (names := defined_twice(path.read_text()))}
+    assert sources and found == {}

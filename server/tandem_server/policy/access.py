@@ -30,6 +30,8 @@ MAX_CHAT_MESSAGES = 20
 MAX_SENT_CHARS = 8000
 PERMISSION_KEYS = {"sandbox_mode", "approval_policy", "sandbox_workspace_write"}
 SCRIPT_KEYS = {*PERMISSION_KEYS, "model", "model_reasoning_effort"}
+# A turn that was sent with one of these keys chose its own permissions.
+CHOOSES_PERMISSIONS = {*PERMISSION_KEYS, "profile"}
 
 _HIDDEN_IN_HOME = tuple(f"{name}/" for name in CREDENTIALS)
 
@@ -228,13 +230,9 @@ def _changed_ns(folder: Path) -> int:
         return 0
 
 
-# A turn that was sent with one of these keys chose its own permissions.
-PERMISSION_KEYS = {"sandbox_mode", "approval_policy", "sandbox_workspace_write", "profile"}
-
-
 def may_widen(principal: Principal, turn: TurnQueued) -> bool:
     """Returns True if the running turn is this human's own, and follows the thread's settings."""
     own = principal.role == "human" and principal.key == turn.principal.key
     by_hand = KINDS[turn.kind].can_be_widened and turn.sender.client != EXEC_CLIENT
-    chose = turn.max_sandbox or PERMISSION_KEYS & (turn.settings or {}).keys()
+    chose = turn.max_sandbox or CHOOSES_PERMISSIONS & (turn.settings or {}).keys()
     return own and by_hand and not chose

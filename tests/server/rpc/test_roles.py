@@ -127,6 +127,16 @@ async def test_a_turn_gets_the_least_of_thread_token_and_request(tandem, human, 
     assert await authority(await human.resume_thread(wide.id)) == ("workspace-write", False)
 
 
+async def test_an_agent_chooses_no_model_even_through_a_profile(tandem, model, project):
+    tandem.configure('[profiles.dear]\nmodel = "dear-model"\n')
+    thread = await (await tandem.client()).start_thread(project)
+    task = await (await tandem.guest("agent", thread_id=thread.id)).resume_thread(thread.id)
+
+    for choices in [{"model": "dear-model"}, {"profile": "dear"}, {"config": {"profile": "dear"}}]:
+        await refused(task.start_turn("Go", **choices), Code.FORBIDDEN, "may not set")
+    assert (await task.run("Go", sandbox="read-only")).model == "scripted"
+
+
 async def test_a_task_only_reads_the_workspace_less_its_secrets(tandem, human, model, project):
     (project / ".env").write_text("hidden-one")
     (notes := tandem.user / "notes").write_text("hidden-two")
