@@ -151,7 +151,7 @@ def has_lapsed(home: Home, rule: Rule) -> bool:
         return False
     name, created = rule.token
     with suppress(StorageError):
-        return Tokens(home).valid_since(name) != created
+        return Tokens(home).identity_of(name) != created
     return True
 
 
@@ -163,7 +163,7 @@ def save_rule(
 
     path = home.root / FILE_NAME
     with lock_folder(home.root):
-        if (created := Tokens(home).valid_since(by)) is None:
+        if (created := Tokens(home).identity_of(by)) is None:
             raise Forbidden(f"Token {by!r} was revoked, or has expired.")
         token = None if by == OWNER_NAME else (by, created)
         before = read_settings(path)

@@ -31,6 +31,8 @@ class Token(BaseModel, defer_build=True):
     principal: Principal
     created_at: int
     expires_at: int | None = None
+    # This tells apart two tokens of one name from the same second. Older tokens lack it.
+    created_ns: int | None = None
 
     @property
     def expired(self) -> bool:
@@ -84,6 +86,13 @@ class Tokens:
             return 0
         return next((t.created_at for t in self._valid() if t.principal.name == name), None)
 
+    def identity_of(self, name: str) -> int | None:
+        """Returns a number that no other token of this name has had, if the token still works."""
+        if name == OWNER.name:
+            return 0
+        found = (t for t in self._valid() if t.principal.name == name)
+        return next((t.created_ns or t.created_at for t in found), None)
+
     def _valid(self) -> list[Token]:
         return [token for token in self.all() if not token.expired]
 
@@ -102,6 +111,7 @@ class Tokens:
     def create(self, request: TokenCreate) -> NewToken:
         principal, secret = self._principal(request), new_secret()
         token = Token(sha256=_digest(secret), principal=principal, created_at=int(time.time()))
+        token.created_ns = time.time_ns()
         if request.expires_in_seconds:
             token.expires_at = math.ceil(time.time() + request.expires_in_seconds)
         with lock_folder(self._home.root):
@@ -110,11 +120,12 @@ class Tokens:
                 raise ConfigError(
                     f"A token named {principal.name!r} exists. Revoke it, or pick another name."
                 )
-            if earlier:
-                # Grants and rules go by this time. They pass only to a token of the same role.
-                was = self.principal_named(principal.name)
-                same = was and was.role == principal.role
-                token.created_at = earlier if same else max(token.created_at, earlier + 1)
+            # Grants and rules go by these times. They pass only to a token of the same role.
+            if earlier and (was := self.principal_named(principal.name)):
+                if was.role == principal.role:
+                    token.created_at, token.created_ns = earlier, self.identity_of(was.name)
+                else:
+                    token.created_at = max(token.created_at, earlier + 1)
             self._store([*others, token])
         return NewToken(name=principal.name, token=secret)
 

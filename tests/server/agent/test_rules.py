@@ -8,8 +8,12 @@ import pytest
 from support.extending import outputs, write
 from support.watching import items, until
 from tandem_protocol.approvals import ApprovalRequest
+from tandem_protocol.home import Home
+from tandem_protocol.methods.daemon import TokenCreate
 from tandem_protocol.methods.extensions import RuleList
 from tandem_sdk.testing.model import call, calls, patch, shell, text
+from tandem_server.policy.rule_files import home_rules, save_rule
+from tandem_server.policy.tokens import Tokens
 
 RULES = '# Mine.\nallow = ["git status", "head"]\nask = ["git push"]\nforbid = ["git clean"]\n'
 DOUBTFUL = (
@@ -84,6 +88,18 @@ async def test_a_saved_rule_ends_with_its_token(tandem, human, thread, model, en
     assert (asked.command, asked.turn_id) == ("ls -l", turn.id)
     listed = [rule.prefix for rule in (await human.call(RuleList())).data]
     assert listed == [["git", "status"], ["head"]]
+
+
+def test_a_rule_passes_to_a_renewed_token_but_not_to_a_namesake(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1_800_000_000)  # It all happens in one second.
+    tokens = Tokens(home := Home(tmp_path))
+    tokens.create(ann := TokenCreate(role="human", name="ann", replace=True))
+    rule = save_rule(home, ["ls"], by="ann")
+    tokens.create(ann)
+    assert home_rules(home) == (rule,)
+    tokens.revoke("ann")
+    tokens.create(ann)
+    assert home_rules(home) == ()
 
 
 async def test_policy_check_explains_and_runs_nothing(run, tandem, project):
