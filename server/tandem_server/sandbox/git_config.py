@@ -5,9 +5,11 @@ import re
 _BRANCH = re.compile(rb'\[branch "[^"\\\0]*"\]')
 _REMOTE = re.compile(rb'\[remote "([^"\\\0]*)"\]')
 _USER = b"[user]"
+# Git refuses a whole config in which a quote is left open.
+_VALUE = rb'([^\\\r\0"]|"[^\\\r\0"]*")*'
 # Git, people and editors change these settings all day.
-_BRANCH_SETTING = re.compile(rb'(merge|rebase|vscode-merge-base) = ("[^\\\r\0"]*"|[^\\\r\0"]*)')
-_USER_SETTING = re.compile(rb"(name|email) = [^\\\r\0]*")
+_BRANCH_SETTING = re.compile(rb"(merge|rebase|vscode-merge-base) = " + _VALUE)
+_USER_SETTING = re.compile(rb"(name|email) = " + _VALUE)
 
 
 def is_harmless_change(before: bytes, after: bytes) -> bool:
