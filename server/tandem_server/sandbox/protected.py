@@ -5,6 +5,7 @@ may not change them.
 """
 
 import asyncio
+import errno
 import marshal
 import os
 import shutil
@@ -25,16 +26,21 @@ from inotify_simple import INotify, flags
 import tandem_protocol
 import tandem_server
 from tandem_protocol.home import Home
-from tandem_server.core.errors import LimitExceeded
+from tandem_server.core.errors import FileError, LimitExceeded
+from tandem_server.core.files import stamp_of
 from tandem_server.sandbox.git import find_repository, git_programs
 from tandem_server.sandbox.git_config import is_harmless_change
 from tandem_server.sandbox.program import runtime
+from tandem_server.workspace.files import open_file, open_folder, open_in
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 5000
 _EVENTS = (
     flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.MODIFY | flags.ATTRIB
 )
+# Opening a folder fails with one of these if a link is on the way.
+_LINK_ERRORS = (errno.ENOTDIR, errno.ELOOP)
+_LISTABLE = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _WITHOUT_INOTIFY_S = 0.05
 _OVERLAP = (
     "Even a command with require_escalated can make such a change only while no sandboxed command "
@@ -158,7 +164,7 @@ class Guard:
         """Moves the paths away, and returns the folder in which they are kept."""
         kept = self._new_folder()
         for path in paths:
-            _move_away(path, Path(kept + str(path)))
+            _move_away(path, kept)
         return kept
 
     def _save(self, baselines: dict[Path, _Baseline]) -> None:
@@ -182,17 +188,16 @@ class Guard:
             before = self._baselines[top].entries
             for path in _differing(top, before):
                 try:
-                    # A link on the way would lead this write out of the workspace.
-                    if os.path.realpath(path.parent) != str(path.parent):
-                        raise NotADirectoryError(0, "a folder above it has become a link")
                     if os.path.lexists(path):
                         kept = kept or self._new_folder()
-                        _move_away(path, Path(kept + str(path)))
+                        _move_away(path, kept)
                     for each in (each for each in before if each.is_relative_to(path)):
                         _write(each, before[each])
                     restored.append(str(path))
                 except OSError as error:
-                    failed.append(f"{path} changed and could not be put back: {error.strerror}.")
+                    linked = error.errno in _LINK_ERRORS
+                    cause = "a folder above it has become a link" if linked else error.strerror
+                    failed.append(f"{path} changed and could not be put back: {cause}.")
         said = []
         if restored:
             names = ", ".join(restored[:10]) + (" and more" if len(restored) > 10 else "")
@@ -274,12 +279,16 @@ def _entry(path: Path, limit: int) -> Entry | None:
         mode = os.lstat(path).st_mode
     except OSError:
         return None
-    with suppress(OSError):
+    try:
         if stat.S_ISLNK(mode):
             return mode, os.readlink(bytes(path))
         if stat.S_ISREG(mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+            with open_file(path) as file:
                 return mode, file.read(min(limit, os.fstat(file.fileno()).st_size) + 1)
+    except (OSError, FileError) as error:
+        # A file behind a link may be a hidden one. Its changes are noticed, but it is not copied.
+        if isinstance(error, OSError) and error.errno in _LINK_ERRORS:
+            return 0, repr(stamp_of(str(path))).encode()
     return mode, b""
 
 
@@ -290,24 +299,59 @@ def _children(path: Path, entry: Entry) -> list[Path]:
     return []
 
 
-def _move_away(path: Path, to: Path) -> None:
-    to.parent.mkdir(parents=True, exist_ok=True)
+def _move_away(path: Path, kept: str) -> None:
+    """Moves a path to the same path below `kept`. It follows no link, on either side."""
+    if any(os.path.islink(kept + str(parent)) for parent in path.parents):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    with open_folder(path.parent) as folder:
+        (to := Path(kept + str(path))).parent.mkdir(parents=True, exist_ok=True)
+        _move(folder, path.name, to)
+
+
+def _move(folder: int, name: str, to: Path) -> None:
+    """Moves an entry of an open folder. Across file systems, `shutil.move` would go by path."""
     with suppress(OSError):  # The command may have locked the folder.
-        path.parent.chmod(path.parent.stat().st_mode | stat.S_IRWXU)
-    shutil.move(path, to)
+        os.chmod(".", os.fstat(folder).st_mode | stat.S_IRWXU, dir_fd=folder)
+    with suppress(OSError):
+        return os.rename(name, to, src_dir_fd=folder)
+    mode = os.lstat(name, dir_fd=folder).st_mode
+    if stat.S_ISDIR(mode):
+        inner = os.open(name, _LISTABLE, dir_fd=folder)
+        try:
+            to.mkdir()
+            for child in os.listdir(inner):
+                _move(inner, child, to / child)
+        finally:
+            os.close(inner)
+        return os.rmdir(name, dir_fd=folder)
+    if stat.S_ISLNK(mode):
+        to.symlink_to(os.readlink(name, dir_fd=folder))
+    else:
+        # A pipe or a socket has no content to keep.
+        with suppress(FileError), open_in(folder, Path(name)) as file, to.open("xb") as copy:
+            shutil.copyfileobj(file, copy)
+            os.fchmod(copy.fileno(), mode & 0o777)
+    os.unlink(name, dir_fd=folder)
 
 
 def _write(path: Path, entry: Entry) -> None:
+    """Makes a missing path. It follows no link, since a running command may have just made one."""
     mode, data = entry
-    if stat.S_ISLNK(mode):
-        os.symlink(data, bytes(path))
-    elif stat.S_ISDIR(mode):
-        path.mkdir()
-        path.chmod(stat.S_IMODE(mode))
-    elif stat.S_ISREG(mode):
-        with path.open("xb") as file:
-            file.write(data)
-            os.fchmod(file.fileno(), stat.S_IMODE(mode))
+    with open_folder(path.parent) as folder:
+        if stat.S_ISLNK(mode):
+            os.symlink(data, os.fsencode(path.name), dir_fd=folder)
+        elif stat.S_ISDIR(mode):
+            os.mkdir(path.name, dir_fd=folder)
+            made = os.open(path.name, _LISTABLE, dir_fd=folder)
+            try:
+                os.fchmod(made, stat.S_IMODE(mode))
+            finally:
+                os.close(made)
+        elif stat.S_ISREG(mode):
+            new = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(path.name, new, 0o600, dir_fd=folder), "wb") as file:
+                file.write(data)
+                os.fchmod(file.fileno(), stat.S_IMODE(mode))
 
 
 if __name__ == "__main__":  # This is `Guard.recovery`.

@@ -1,5 +1,6 @@
 """The home's private files, git's hooks wherever they are, and putting protected files back."""
 
+import errno
 import os
 import sys
 from pathlib import Path
@@ -160,6 +161,59 @@ async def test_putting_back_destroys_nothing_of_the_persons(open_shell, hooked, 
     assert str(kept).removesuffix(str(rules)) in running.put_back
     settings = git(shell.workspace, "config", "--local", "--list")
     assert all(each in settings for each in ("=origin", "alias.st", "Another Name"))
+
+
+@pytest.fixture
+def guard(tandem_home):
+    return protected.Guard(tandem_home.root / "displaced", tandem_home.root / "journal")
+
+
+@pytest.mark.parametrize("step", ["_move_away", "_write"])
+def test_a_folder_swapped_for_a_link_does_not_redirect_putting_back(
+    step, guard, workspace, tmp_path, monkeypatch
+):
+    config, outside = put(workspace / "data/config", "before"), tmp_path / "outside"
+    put(outside / ("config" if step == "_move_away" else "other"), "outside")
+    names, real = os.listdir(outside), getattr(protected, step)
+
+    def swap_first(*arguments):
+        config.parent.rename(workspace / "moved")
+        config.parent.symlink_to(outside)
+        real(*arguments)
+
+    guard.begin([config])
+    config.write_text("planted")
+    monkeypatch.setattr(protected, step, swap_first)
+
+    assert "has become a link" in guard.end([config])
+    assert {each.name: each.read_text() for each in outside.iterdir()} == {names[0]: "outside"}
+
+
+def test_a_file_behind_a_link_is_never_copied_into_the_workspace(guard, workspace, tmp_path):
+    config = workspace / "data/config"
+    config.parent.symlink_to(put(tmp_path / "hidden/config").parent)
+    guard.begin([config])
+    config.parent.unlink()
+    config.parent.mkdir()
+    guard.end([config])
+
+    assert not config.exists()
+
+
+def test_what_is_taken_away_is_kept_on_another_file_system_too(guard, workspace, monkeypatch):
+    def rename(*_, **__):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    hooks = workspace / "hooks"
+    put(hooks / "inner/run", "planted").chmod(0o755)
+    (hooks / "link").symlink_to(put(workspace / "other/file").parent)
+    os.mkfifo(hooks / "pipe")
+    monkeypatch.setattr(os, "rename", rename)
+    kept = Path(guard.displace([hooks]) + str(hooks))
+
+    assert not hooks.exists() and (workspace / "other/file").exists()
+    assert (kept / "inner/run").read_text() == "planted" and os.access(kept / "inner/run", os.X_OK)
+    assert (kept / "link").readlink() == workspace / "other"
 
 
 async def test_a_command_without_a_sandbox_neither_runs_nor_shelters_what_is_planted(
