@@ -15,7 +15,6 @@ from tandem_server.agent.limits import require_budget
 from tandem_server.agent.prompt import BASE_INSTRUCTIONS, record_request
 from tandem_server.agent.replies import writes_call
 from tandem_server.agent.request import Fallbacks, discard_draft, send_request, show_draft
-from tandem_server.agent.sizing import clip
 from tandem_server.agent.tool import listed_specs
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import (
@@ -28,7 +27,7 @@ from tandem_server.core.conversation import (
     new_id,
 )
 from tandem_server.core.errors import TandemError, TurnStopped
-from tandem_server.core.text import marked
+from tandem_server.core.text import clip, marked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import current_request, history_of, with_output_hidden
 from tandem_server.ledger.turn_state import TurnState

@@ -16,13 +16,12 @@ from tandem_protocol.turns import Proposal
 from tandem_server.agent.aliases import canonical, own_name
 from tandem_server.agent.feature import CheckedCall, Objection
 from tandem_server.agent.overwrites import check_overwrites, own_changes, record_edit, record_read
-from tandem_server.agent.sizing import clip
 from tandem_server.agent.tool import Action, BadArguments, ToolOutput, listed_specs
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Authority, Question
 from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.core.errors import Forbidden, StorageError, TandemError, TurnCancelled
-from tandem_server.core.text import escape_markers
+from tandem_server.core.text import clip, escape_markers
 from tandem_server.ledger import records as r
 from tandem_server.policy.approval import (
     WANTS,

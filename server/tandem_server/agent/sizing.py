@@ -18,7 +18,7 @@ from tandem_server.core.conversation import (
     ToolResult,
     ToolSpec,
 )
-from tandem_server.core.text import marked
+from tandem_server.core.text import clip, marked
 
 IMAGE_TOKENS = 1500
 # Of the context window: where compaction starts, unless config says sooner.
@@ -84,13 +84,6 @@ def estimate(history: Sequence[Entry]) -> tuple[int, bool]:
             return total + entry.context_tokens + size(Exchange((), entry.results)), True
         total += size(entry)
     return total, False
-
-
-def clip(text: str, chars: int) -> str:
-    if len(text) <= chars:
-        return text
-    half = chars // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters cut]\n{text[len(text) - half :]}"
 
 
 def fit(history: Sequence[Entry], budget: int) -> list[Entry]:

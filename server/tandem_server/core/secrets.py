@@ -20,12 +20,9 @@ from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.encodings import encoded_forms, escaped_forms, find_encoded, last_block
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.secret_files import Secret, secrets_in_variable
+from tandem_server.core.text import CUT_MARK
 
 MASK = re.compile(r"\[secret:([\w.-]+)\]")
-# The marks that Tandem leaves where it shortens a text.
-_CUT = re.compile(r"\n?\[\.\.\. [^\]\n]{1,200}\]\n?| \[line cut at |\n\[[\d,]+ more characters|…")
-_LAST_WORD = re.compile(r"""[\s"']([^\s"']*)\Z""")
-_LONGEST_WORD = 256
 _MOST_CUTS = 200
 _MOST_WATCHED = 100
 _SHORTEST_PART, _SHORTEST_ENCODED_PART = 3, 4
@@ -37,12 +34,6 @@ Span = tuple[int, int, str]
 
 def mask_for(name: str) -> str:
     return f"[secret:{name}]"
-
-
-def without_split_word(text: str) -> str:
-    """Drops the word in which a cut text ends, since that may be the start of a secret value."""
-    found = _LAST_WORD.search(text, max(0, len(text) - _LONGEST_WORD))
-    return text[: found.start(1)] if found else text
 
 
 class Secrets:
@@ -136,7 +127,7 @@ class Secrets:
     def output_spans(self, text: str, reader: Authority | None, shown: str = "") -> list[Span]:
         spans = [span for span in self.spans(text) if text[span[0] : span[1]] not in shown]
         if self._known:
-            for cut in islice(_CUT.finditer(text), _MOST_CUTS):
+            for cut in islice(CUT_MARK.finditer(text), _MOST_CUTS):
                 spans += self._parts_at(text, cut.start(), cut.end(), reader)
         return _merged(spans)
 

@@ -1,9 +1,16 @@
-"""Prepares outside text: wraps it in markers for the model, or normalizes it for comparison."""
+"""Prepares outside text: marks it for the model, shortens it, or normalizes it for comparison."""
 
 import re
 from html import escape
 
 _LOOKALIKE = re.compile(r"<(?=[\W_]{0,20}tandem\W{0,20}:)", re.IGNORECASE)
+# Every mark that Tandem leaves where it shortens a text. Next to one, part of a secret is masked.
+CUT_MARK = re.compile(
+    r"\n?\[\.\.\. [^\]\n]{1,200}\]\n?| \[line cut at |\n\[[\d,]+ more characters|…"
+    r"|\n\[[\d,]+ characters cut\]\n?"
+)
+_LAST_WORD = re.compile(r"""[\s"']([^\s"']*)\Z""")
+_LONGEST_WORD = 256
 
 
 def escape_markers(text: str) -> str:
@@ -25,6 +32,36 @@ def escape_unprintable(text: str) -> str:
 def quotable(text: str, chars: int) -> str:
     """Returns the start of a program's words as one printable line, to go inside a sentence."""
     return "".join(filter(str.isprintable, " ".join(text.split())[:chars])).rstrip(".")
+
+
+def without_split_word(text: str) -> str:
+    """Drops the word in which a cut text ends, since that may be the start of a secret value."""
+    found = _LAST_WORD.search(text, max(0, len(text) - _LONGEST_WORD))
+    return text[: found.start(1)] if found else text
+
+
+def start_of(text: str, chars: int) -> str:
+    """Returns at most the first `chars` characters, less a word that the cut splits."""
+    return text if len(text) <= chars else without_split_word(text[:chars])
+
+
+def end_of(text: str, chars: int) -> str:
+    """Returns at most the last `chars` characters, less a word that the cut splits."""
+    return start_of(text[: -chars - 2 : -1], chars)[::-1]
+
+
+def clip(text: str, chars: int, *, whole_words: bool = False) -> str:
+    """Cuts out the middle of a long text. Text that is not masked yet needs `whole_words`.
+
+    Requests are rebuilt with this, so what it returns by default must never change.
+    """
+    if len(text) <= chars:
+        return text
+    half = chars // 2
+    start, end = text[:half], text[len(text) - half :]
+    if whole_words:
+        start, end = start_of(text, half), end_of(text, half)
+    return f"{start}\n[{len(text) - len(start) - len(end):,} characters cut]\n{end}"
 
 
 MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"

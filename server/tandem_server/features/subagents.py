@@ -19,14 +19,13 @@ from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.limits import remaining
 from tandem_server.agent.loop import run_turn
 from tandem_server.agent.setup import Parent, Setup
-from tandem_server.agent.sizing import clip
 from tandem_server.agent.tool import Action, Arguments, BadArguments, Tool, ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Answer, Question
 from tandem_server.core.config import SubagentRole
 from tandem_server.core.conversation import ToolResult, new_id, new_thread_id
 from tandem_server.core.errors import Busy, Forbidden, LimitExceeded, TandemError
-from tandem_server.core.text import escape_markers, marked
+from tandem_server.core.text import clip, escape_markers, marked
 from tandem_server.features.worktrees.edit import describe_skipped, plan_apply
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
 from tandem_server.features.worktrees.manager import Worktrees, uninterrupted

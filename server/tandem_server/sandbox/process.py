@@ -15,7 +15,8 @@ from pathlib import Path
 from tandem_server.core.authority import Authority
 from tandem_server.core.config import Limits, SandboxBackend
 from tandem_server.core.errors import LimitExceeded, TandemError
-from tandem_server.core.secrets import MaskedStream, Secrets, without_split_word
+from tandem_server.core.secrets import MaskedStream, Secrets
+from tandem_server.core.text import without_split_word
 from tandem_server.sandbox import spawner
 from tandem_server.sandbox.channel import Channel, Child
 from tandem_server.sandbox.output_log import OutputLog

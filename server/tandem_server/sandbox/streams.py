@@ -5,7 +5,7 @@ import codecs
 import os
 import re
 
-from tandem_server.core.secrets import without_split_word
+from tandem_server.core.text import without_split_word
 
 _CSI = r"\[[0-?]{0,64}[ -/]{0,4}"
 _STRING = r"[\]PX^_][^\x07\x1b\n]{0,4096}"  # This is a title, a link or a clipboard's contents.

@@ -21,9 +21,9 @@ from tandem_protocol.items import (
 )
 from tandem_protocol.turns import Turn
 from tandem_protocol.vocabulary import Role
-from tandem_server.agent.sizing import clip
 from tandem_server.core.authority import Principal
 from tandem_server.core.conversation import ToolResult
+from tandem_server.core.text import clip
 from tandem_server.ledger.state import ThreadState
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_see
@@ -194,7 +194,8 @@ class ClientCalls:
         except ValidationError:
             result.set_result(_failed("The client could not serve this call."))
             return
-        text = clip("\n".join(each.text for each in parsed.content_items), MAX_RESULT_CHARS)
+        text = "\n".join(each.text for each in parsed.content_items)
+        text = clip(text, MAX_RESULT_CHARS, whole_words=True)
         result.set_result(ToolResult(text=text or "No output.", is_error=not parsed.success))
 
     def forget(self, client: Subscriber) -> None:

@@ -13,7 +13,7 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import EditError, FileError
-from tandem_server.core.secrets import without_split_word
+from tandem_server.core.text import without_split_word
 from tandem_server.policy.approval import EditFiles
 from tandem_server.policy.trust import configures_agents
 from tandem_server.tools.base import TypedTool

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tandem_server.core.conversation import Image
 from tandem_server.core.errors import EditError, FileError, MissingFile
-from tandem_server.core.secrets import without_split_word
+from tandem_server.core.text import without_split_word
 from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.paths import Workspace, missing_file
 

@@ -3,14 +3,19 @@
 import base64
 import random
 import textwrap
+from functools import partial
 
 import pytest
 
+from support.extending import hooks_json, write
 from tandem_protocol.home import Home
+from tandem_protocol.text import shorten
+from tandem_sdk.testing import call
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import EditError
 from tandem_server.core.secrets import MaskedStream, Secrets
+from tandem_server.core.text import CUT_MARK, clip, end_of, start_of
 from tandem_server.sandbox.streams import Cleaner, HeadAndTail
 from tandem_server.workspace import edits
 from tandem_server.workspace.paths import Workspace
@@ -142,6 +147,49 @@ def test_a_cut_leaves_no_part_of_a_value(survey):
         masked = space.secrets.mask_output(kept.text(Cleaner(), size, True)[0], space.authority)
         assert "omitted" in masked
         assert not any(KEY[n : n + 3] in masked for n in range(len(KEY) - 2))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        clip,
+        shorten,
+        partial(clip, whole_words=True),
+        lambda text, size: clip(clip(text, size + 40), size),
+    ],
+)
+def test_every_way_to_shorten_leaves_a_mark_by_which_part_of_a_value_is_masked(survey, cut):
+    space = survey({".env": ENV})
+    for size in range(600, 650):
+        masked = space.secrets.mask_output(cut(f"{KEY}," * 50, size), space.authority)
+        assert CUT_MARK.search(masked)
+        assert not any(KEY[n : n + 3] in masked for n in range(len(KEY) - 2))
+
+
+def test_a_cut_at_whole_words_shows_nothing_of_a_value_out_of_reach():
+    text = f"{KEY} " * 50
+    for size in range(100, 150):
+        kept = start_of(text, size), end_of(text, size), clip(text, size, whole_words=True)
+        assert {word for each in kept for word in each.split() if word in KEY} == {KEY}
+
+
+async def test_a_long_result_of_a_clients_tool_or_a_hook_leaks_no_value(tandem, model, project):
+    def around(chars):
+        return f"{'a' * (chars // 2 - 19)} {KEY} {'b ' * chars}"
+
+    def dump() -> str:
+        """Dumps."""
+        return around(40_000)
+
+    write(project / ".env", ENV)
+    write(project / "said", around(10_000))
+    write(tandem.home.root / "hooks.json", hooks_json(UserPromptSubmit=("", "cat said")))
+    thread = await (await tandem.client()).start_thread(project, tools=[dump])
+    model.queue(call("dump"))
+    await thread.run("Go")
+
+    assert model.requests[-1].count("characters cut]") == 2
+    assert KEY[:6] not in (tandem.home.threads / f"{thread.id}.jsonl").read_text()
 
 
 def test_a_forged_cut_does_not_confirm_a_guess_at_a_value_out_of_reach(survey):

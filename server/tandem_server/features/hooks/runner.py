@@ -11,10 +11,10 @@ from typing import Any, Literal
 import orjson
 
 from tandem_server.agent.commands import Broken, Exited, run_command
-from tandem_server.agent.sizing import clip
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.core.authority import Authority
 from tandem_server.core.config import SandboxBackend
+from tandem_server.core.text import clip
 from tandem_server.features.hooks.calls import RuleFolders, views_of, with_other_names
 from tandem_server.features.hooks.config import Event, Hook
 from tandem_server.policy.environment import SafeEnvironment
@@ -81,7 +81,7 @@ def _joined(texts: Iterable[str | None]) -> str | None:
 
 
 def _cut(text: str, limit: int = MAX_TEXT_CHARS) -> str:
-    return clip(text, limit)
+    return clip(text, limit, whole_words=True)
 
 
 def interpret(hook: Hook, result: Exited | Broken) -> HookResult:

@@ -12,13 +12,12 @@ from typing import Any, assert_never
 
 from tandem_protocol.items import Sender, TextInput, UserMessage
 from tandem_protocol.secrets import redact
-from tandem_server.agent.sizing import clip
 from tandem_server.core.authority import Authority
 from tandem_server.core.conversation import ToolCall, ToolResult, Usage, new_id
 from tandem_server.core.limits import nests_too_deep
 from tandem_server.core.secret_files import mentioned_files, secrets_in_file
 from tandem_server.core.secrets import Secrets
-from tandem_server.core.text import escape_markers
+from tandem_server.core.text import clip, escape_markers
 from tandem_server.features.imports import sessions as s
 from tandem_server.ledger import records as r
 

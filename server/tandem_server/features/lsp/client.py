@@ -15,6 +15,7 @@ from typing import Any
 import orjson
 
 from tandem_server.core.errors import TandemError
+from tandem_server.core.text import start_of
 from tandem_server.features.lsp.installed import LANGUAGE_IDS, Program
 from tandem_server.sandbox.launcher import Launcher
 from tandem_server.sandbox.process import Launch
@@ -256,7 +257,8 @@ class LanguageServer:
     def _settle(self, key: int | str, result: Any, error: Json | None) -> None:
         if (waiting := self._waiting.get(key)) and not waiting.done():
             if error:
-                waiting.set_exception(ServerFailed(f"it answered: {str(error['message'])[:300]}"))
+                said = start_of(str(error["message"]), 300)
+                waiting.set_exception(ServerFailed(f"it answered: {said}"))
             else:
                 waiting.set_result(result)
 

@@ -23,7 +23,7 @@ from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.config import VARIABLE, McpServerConfig, ProjectMcpServer
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import MAX_CONFIG_BYTES, normalize_key, without_repeats
-from tandem_server.core.text import escape_unprintable
+from tandem_server.core.text import end_of, escape_unprintable, start_of
 from tandem_server.sandbox.streams import Cleaner
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -72,7 +72,7 @@ class McpTarget:
         """Puts a server's or a library's words on one short line, without secrets or escapes."""
         plain = Cleaner().feed(self.redact(text)[:8000].encode(errors="replace"), final=True)
         words = " ".join(self.redact(plain).split())
-        return words if len(words) <= 600 else f"{words[:200]} ... {words[-400:]}"
+        return words if len(words) <= 600 else f"{start_of(words, 200)} ... {end_of(words, 400)}"
 
 
 def resolve(name: str, server: McpServerConfig, cwd: Path, env: Mapping[str, str]) -> McpTarget:

@@ -13,6 +13,7 @@ import anyio
 
 from tandem_protocol.version import VERSION
 from tandem_server.core.errors import TandemError
+from tandem_server.core.text import start_of
 from tandem_server.features.mcp import resources
 from tandem_server.features.mcp.config import McpTarget
 from tandem_server.features.mcp.oauth import Logins
@@ -150,7 +151,7 @@ class McpSession:
             return self.end(f"it was not ready in {self._timeout_s:g} s (startup_timeout_sec)")
         await self._list_extras(client, tools)
         said = self._target.redact(client.instructions or "").strip()
-        self.instructions = said[:INSTRUCTIONS_CHARS].encode(errors="replace").decode()
+        self.instructions = start_of(said, INSTRUCTIONS_CHARS).encode(errors="replace").decode()
         self._client, self.ready_at = client, time.monotonic()
         async with anyio.create_task_group() as tasks:
             if client.discover_result:
