@@ -1,21 +1,205 @@
-"""Matches the patterns of `hidden_paths`, and finds the paths that they match.
+"""Matches paths against patterns as in .gitignore, and finds the paths that a pattern matches.
 
-They are written as in .gitignore. One that starts with `/` or `~/` is a path on this machine, and
-any other is looked for in the project.
+Snapshots, `hidden_paths`, rules about files, instructions and checks all use this one matcher. It
+works a folder at a time, so its time does not grow exponentially with the stars in a pattern, as
+that of `pathspec` 1.1 does. That also disagrees with git on sets such as `[[:digit:]]`. `rignore`
+offers only a walk, so it cannot judge one name.
 """
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import groupby, pairwise
 from pathlib import Path
+from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits, hexdigits, punctuation
+from typing import NamedTuple
 
 from tandem_server.core.errors import ConfigError
 
 MAX_FOLDERS = 100_000
 _WILDCARD = re.compile(r"(?<!\\)[*?\[]")
+MAX_RULES = 10_000
+ANY_DEPTH = "**"
+ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?+)(\]?+(?:\[:\w+:\]|\\.|[^\]])*+)\]")
+SET_MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?")
+CLASSES = {
+    "alnum": ascii_letters + digits,
+    "alpha": ascii_letters,
+    "blank": " \t",
+    "cntrl": "".join(map(chr, [*range(32), 127])),
+    "digit": digits,
+    "graph": ascii_letters + digits + punctuation,
+    "lower": ascii_lowercase,
+    "print": ascii_letters + digits + punctuation + " ",
+    "punct": punctuation,
+    "space": " \t\n\r",
+    "upper": ascii_uppercase,
+    "xdigit": hexdigits,
+}
+
+
+class IgnoreRule(NamedTuple):
+    """One line of a .gitignore file."""
+
+    # What is left to match, from the folder in hand downward.
+    parts: tuple[str, ...]
+    negated: bool
+    folders_only: bool
+
+
+# The last rule that matches decides.
+IgnoreRules = tuple[IgnoreRule, ...]
+
+
+def parse_rules(text: str) -> IgnoreRules:
+    rules = []
+    for row in text.removeprefix("\ufeff").split("\n"):
+        row = row.removesuffix("\r")
+        line = row.rstrip(" ")
+        if line.endswith("\\") and line != row:  # An escaped final space counts.
+            line += " "
+        pattern = line.removeprefix("!").removesuffix("/")
+        if not pattern or line.startswith("#"):
+            continue
+        parts = pattern.removeprefix("/").split("/") if "/" in pattern else [ANY_DEPTH, pattern]
+        parts = [b for a, b in pairwise(["", *parts]) if not a == b == ANY_DEPTH]
+        if parts[-1] == ANY_DEPTH:
+            parts.append("*")
+        rules.append(IgnoreRule(tuple(parts), line.startswith("!"), line.endswith("/")))
+    return tuple(rules[:MAX_RULES])
+
+
+def rules_inside(rules: IgnoreRules, name: str) -> IgnoreRules:
+    """Returns the rules as they apply inside the subfolder `name`."""
+    inside = []
+    for rule in rules:
+        for parts in _readings(rule.parts):
+            if parts[0] == ANY_DEPTH:
+                inside.append(rule if parts is rule.parts else rule._replace(parts=parts))
+            elif len(parts) > 1 and _compile((parts[0],))(name):
+                inside.append(rule._replace(parts=parts[1:]))
+    return tuple(dict.fromkeys(inside[::-1]))[:MAX_RULES][::-1]
+
+
+@lru_cache(maxsize=256)
+def ignore_matcher(rules: IgnoreRules, folders: bool) -> Callable[[str], bool]:
+    """Returns a test of whether a name is ignored: a folder's with `folders`, or else a file's."""
+    final = [
+        (rule.negated, parts[0])
+        for rule in reversed(rules)
+        for parts in _readings(rule.parts)
+        if len(parts) == 1 and (folders or not rule.folders_only)
+    ]
+    runs = [
+        (negated, _compile(tuple(glob for _, glob in run)))
+        for negated, run in groupby(final, lambda pair: pair[0])
+    ]
+
+    def is_ignored(name: str) -> bool:
+        for negated, match in runs:
+            if match(name):
+                return not negated
+        return False
+
+    return is_ignored
+
+
+def _readings(parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yields the pattern with and without each leading `**`, which may stand for no folder."""
+    yield parts
+    while parts[0] == ANY_DEPTH:
+        parts = parts[1:]
+        yield parts
+
+
+@lru_cache(maxsize=1024)
+def _compile(globs: tuple[str, ...]) -> Callable[[str], object]:
+    return re.compile("|".join(map(_translate, globs))).match
+
+
+def _translate(glob: str) -> str:
+    return fnmatch.translate(ESCAPE_OR_SET.sub(_for_fnmatch, glob))
+
+
+def _for_fnmatch(found: re.Match[str]) -> str:
+    """Rewrites one of git's escapes or sets for fnmatch, which has no escapes or named classes."""
+    escaped, negated, body = found.groups()
+    if escaped:
+        return f"[{escaped}]" if escaped in "*?[" else escaped
+    members, ranges = set[str](), ""
+    for name, first, last in SET_MEMBER.findall(body):
+        members.update(CLASSES.get(name, ""), first, last if first <= last else "")
+        if first < last and not {first, last} & {"]", "-"}:
+            ranges += f"{first}-{last}"
+    # No name holds a slash. It keeps a `!` from coming first, and the set from being empty.
+    plain = "".join(sorted(members - {"]", "-"}))
+    opening = "[!" if negated else "["
+    bracket = "]" if "]" in members else ""
+    dash = "-" if "-" in members else ""
+    return f"{opening}{bracket}/{ranges}{plain}{dash}]"
+
+
+@lru_cache(maxsize=1024)
+def path_matcher(*patterns: str) -> Callable[[str], bool]:
+    """Returns a test of a relative path, or raises ValueError. A folder's path ends in a slash.
+
+    The last pattern that matches the path, or a folder above it, decides. So, unlike in git,
+    `!gen/` takes back what `*.py` matched in that folder.
+    """
+    for pattern in patterns:
+        _require_valid(pattern)
+    # To git, `a/**/` means only the folders in `a`. People mean all that is in it.
+    lines = "\n".join(re.sub(r"(?<=/\*\*)/$", "", pattern) for pattern in patterns)
+    runs = [
+        (negated, tuple(rule._replace(negated=False) for rule in run))
+        for negated, run in groupby(parse_rules(lines)[::-1], lambda rule: rule.negated)
+    ]
+
+    def matches(path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        for negated, rules in runs if path else ():
+            inside = _rules_in_folder(rules, folder)
+            if inside is None or (name and ignore_matcher(inside, False)(name)):
+                return not negated
+        return False
+
+    return matches
+
+
+@lru_cache(maxsize=1024)
+def any_case_matcher(pattern: str) -> Callable[[str], bool]:
+    """Is `path_matcher`, but ignores letter case, as some file systems do."""
+    exact = path_matcher(pattern)
+    # A set may hold fewer letters in lower case, as `[!A-Z]` does, so there both spellings count.
+    has_set, lower = "[" in pattern, pattern.lower().replace("[:upper:]", "[:lower:]")
+    folded = path_matcher(lower)
+    return lambda path: folded(path.lower()) or (has_set and exact(path))
+
+
+@lru_cache(maxsize=1024)
+def _rules_in_folder(rules: IgnoreRules, folder: str) -> IgnoreRules | None:
+    """Returns the rules as they apply in a folder, or None if they match all that it may hold."""
+    for name in filter(None, folder.split("/")):
+        if ignore_matcher(rules, True)(name):
+            return None
+        rules = rules_inside(rules, name)
+    return None if IgnoreRule((ANY_DEPTH, "*"), False, False) in rules else rules
+
+
+def _require_valid(pattern: str) -> None:
+    """Raises ValueError for a mistake that git passes over, and that would match too little."""
+    if ESCAPE_OR_SET.sub("", pattern).endswith("\\"):
+        raise ValueError("a backslash at the end escapes nothing")
+    for _, _, body in ESCAPE_OR_SET.findall(pattern):
+        for name, first, last in SET_MEMBER.findall(body):
+            if name and name not in CLASSES:
+                raise ValueError(f"[:{name}:] is none of the classes {', '.join(CLASSES)}")
+            if last and last < first:
+                raise ValueError(f"the range {first}-{last} runs backwards")
 
 
 def check_pattern(pattern: str) -> str:
@@ -25,7 +209,7 @@ def check_pattern(pattern: str) -> str:
         raise ValueError("name a file or a folder, such as `~/notes` or `*.pem`")
     if pattern.startswith("!"):
         raise ValueError("`!` is not supported, since nothing that is hidden can be shown again")
-    _matcher(pattern.lstrip("/"))
+    any_case_matcher(pattern)
     return pattern
 
 
@@ -44,9 +228,9 @@ class Glob:
 
     def matches(self, path: str) -> bool:
         """Tells whether the pattern matches the path, or a folder above it."""
-        # Letter case is ignored, as some file systems ignore it.
-        prefix, path = self.base.rstrip("/").lower() + "/", path.lower()
-        return path.startswith(prefix) and _matcher(self.rest.lower())(path[len(prefix) :])
+        prefix = self.base.rstrip("/").lower() + "/"
+        below = path.split("/", prefix.count("/"))[-1]
+        return path.lower().startswith(prefix) and any_case_matcher(f"/{self.rest}")(below)
 
     def covers(self, path: str) -> bool:
         """Is `matches`, but also for a pattern without wildcards."""
@@ -111,6 +295,10 @@ def escape(path: str) -> str:
 
 
 def globs_of(patterns: Iterable[str], home: str, project: str) -> Iterator[Glob]:
+    """Anchors the patterns of `hidden_paths`.
+
+    One that starts with `/` or `~/` is a path on this machine, and any other is in the project.
+    """
     for pattern in patterns:
         if pattern.startswith(("~/", "$HOME/")):
             yield anchored(home, pattern.partition("/")[2])
@@ -119,18 +307,6 @@ def globs_of(patterns: Iterable[str], home: str, project: str) -> Iterator[Glob]
         # In .gitignore a first slash means the top of the project, and so people write it.
         if pattern.startswith("/") and not pattern.startswith(f"{project}/"):
             yield anchored(project, pattern)
-
-
-@lru_cache(maxsize=1024)
-def path_matcher(*patterns: str) -> Callable[[str], bool]:
-    """Returns a test of a relative path against lines of a .gitignore, or raises ValueError."""
-    from pathspec import GitIgnoreSpec  # Slow to import, and most people have no patterns.
-
-    return GitIgnoreSpec.from_lines(patterns).match_file
-
-
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    return path_matcher(f"/{pattern}")
 
 
 def anchored(folder: str, pattern: str) -> Glob:

@@ -1,6 +1,5 @@
 """Runs the configured checks on the files that an edit has changed."""
 
-import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.config import Check
 from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import TandemError
+from tandem_server.core.globs import path_matcher
 from tandem_server.core.text import marked
 from tandem_server.sandbox.processes import run_to_end
 from tandem_server.threads.feature import Feature
@@ -40,12 +40,9 @@ async def run_checks(turn: Turn, edit: FileChange) -> list[str]:
 
 
 def _matching(turn: Turn, check: Check, paths: list[str]) -> list[str]:
-    # Not `core.globs.path_matcher`: under git's own rules, `!gen/` would not undo `*.py`.
-    from pathspec import PathSpec
-
     try:
-        return list(PathSpec.from_lines("gitignore", check.files).match_files(paths))
-    except (ValueError, re.error) as error:
+        return list(filter(path_matcher(*check.files), paths))
+    except ValueError as error:
         turn.warn_once(f"The check `{check.command}` did not run: correct its files. {error}")
         return []
 

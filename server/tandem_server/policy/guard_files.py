@@ -26,7 +26,7 @@ from tandem_server.core.files import (
     with_lf,
     without_repeats,
 )
-from tandem_server.core.globs import Glob, anchored, path_matcher
+from tandem_server.core.globs import Glob, anchored, any_case_matcher
 from tandem_server.policy.rule_files import Decision, Rule
 from tandem_server.workspace.files import open_file
 
@@ -71,17 +71,17 @@ class ToolRule:
     def covers(self, path: str, cwd: str, project: str, home: str) -> bool:
         pattern, bases = self._places(cwd, project, home)
         try:
-            matches = path_matcher(pattern.lower())
+            matches = any_case_matcher(pattern)
         except ValueError:
             return True
         tops = (f"{base.rstrip('/')}/" for base in bases)
-        return any(path.startswith(top) and matches(path[len(top) :].lower()) for top in tops)
+        return any(path.startswith(top) and matches(path[len(top) :]) for top in tops)
 
     def globs(self, cwd: str, project: str, home: str) -> list[Glob]:
         """Returns what `covers` accepts, as patterns that can be searched for. It blocks."""
         pattern, bases = self._places(cwd, project, home)
         try:
-            path_matcher(pattern.lower())
+            any_case_matcher(pattern)
         except ValueError:
             return [anchored(project, "")]
         if "/" not in pattern.rstrip("/"):

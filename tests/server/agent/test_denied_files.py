@@ -6,8 +6,8 @@ import pytest
 
 from support.extending import outputs, write
 from support.watching import git
-from tandem_sdk.testing.model import calls, shell
-from tandem_server.core.globs import anchored
+from tandem_sdk.testing.model import call, calls, shell
+from tandem_server.core.globs import anchored, any_case_matcher, check_pattern, path_matcher
 from tandem_server.sandbox.withheld import MARK, LineFilter, Withheld
 
 WITHHELD = MARK.decode()
@@ -102,6 +102,51 @@ async def test_git_keeps_the_files_of_a_hidden_folder(tandem, thread, model, pro
         "new.txt",
     ]
     assert mine.read_text() == "not committed\n"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched", "others"),
+    [
+        ("n[[:digit:]].txt", "n1.txt a/N2.TXT n3.txt/b", "nx.txt n[.txt"),
+        ("[[:upper:]]x", "Ax ax", "1x"),
+        ("[!A-Z]x", "ax 1x", "Ax"),
+        (r"[a\]]3", "a3 ]3", "b3"),
+        ("/a/**", "a/ a/b a/b/c", "a b/a/c"),
+        ("a/**/", "a/b a/b/c", "a"),
+        ("a/*", "a/b a/b/c", "a/ a"),
+        ("a/", "a/ b/a/c", "a"),
+        ("*a" * 30 + "*b", "a" * 30 + "b", "a" * 200),
+        ("**/a/" * 30 + "b", "a/" * 30 + "b", "a/" * 100 + "c"),
+    ],
+)
+def test_a_pattern_matches_as_in_git_in_any_letter_case(pattern, matched, others):
+    paths = f"{matched} {others}".split()
+    assert list(filter(any_case_matcher(pattern), paths)) == matched.split()
+
+
+def test_the_last_pattern_that_matches_a_path_or_its_folder_decides():
+    matches = path_matcher("*.py", "!gen/", "gen/keep.py")
+    assert [*filter(matches, ["a.py", "gen/a.py", "gen/keep.py", "a.c"])] == ["a.py", "gen/keep.py"]
+
+
+@pytest.mark.parametrize("pattern", ["a\\", "[z-a].key", "[[:digt:]].key"])
+def test_a_pattern_that_would_match_too_little_is_refused(pattern):
+    with pytest.raises(ValueError, match=r"backslash|backwards|classes"):
+        check_pattern(pattern)
+
+
+async def test_named_classes_hold_in_deny_rules_and_hidden_paths(tandem, thread, model, project):
+    tandem.configure('hidden_paths = ["h[[:digit:]].txt"]')
+    rules = {"permissions": {"deny": ["Read(n[[:digit:]].txt)"]}}
+    write(project / ".claude/settings.json", json.dumps(rules))
+    for name in ("n1", "h1", "nx"):
+        write(project / f"{name}.txt", f"text of {name}\n")
+    reads = (call("read_file", path=f"{name}.txt") for name in ("n1", "h1", "nx"))
+
+    told = await outputs(thread, model, *reads, shell("grep -r text ."))
+
+    assert ["text of" in each for each in told[:3]] == [False, False, True]
+    assert "text of nx" in told[3] and told[3].count("text of") == told[3].count(WITHHELD) + 1
 
 
 def test_output_is_filtered_the_same_however_it_is_split(tmp_path):

@@ -1,23 +1,13 @@
-"""Decides which files a snapshot covers, by size limits and .gitignore rules.
+"""Decides which files a snapshot covers, and names those that it leaves out."""
 
-The rules are applied here, a folder at a time, to text that the caller has read safely. Neither of
-our libraries can do that job. `rignore` offers only a walk, so it cannot judge the one name that
-has changed, and it opens the rule files itself. `pathspec` 1.1 disagrees with git on sets such as
-`[[:digit:]]` and `[a\\]]`, and its time grows exponentially with the stars in a rule.
-"""
-
-import fnmatch
 import os
 import re
 import stat
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
-from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits, hexdigits, punctuation
-from typing import NamedTuple
 
+from tandem_server.core.globs import parse_rules
 from tandem_server.workspace.files import MAX_STORED_BYTES
 from tandem_server.workspace.text import printable
 
@@ -120,128 +110,8 @@ def with_reasons(reasons: Mapping[str, str], root: str) -> str:
     )
 
 
-MAX_RULES = 10_000
-ANY_DEPTH = "**"
-ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?+)(\]?+(?:\[:\w+:\]|\\.|[^\]])*+)\]")
-SET_MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?")
-CLASSES = {
-    "alnum": ascii_letters + digits,
-    "alpha": ascii_letters,
-    "blank": " \t",
-    "cntrl": "".join(map(chr, [*range(32), 127])),
-    "digit": digits,
-    "graph": ascii_letters + digits + punctuation,
-    "lower": ascii_lowercase,
-    "print": ascii_letters + digits + punctuation + " ",
-    "punct": punctuation,
-    "space": " \t\n\r",
-    "upper": ascii_uppercase,
-    "xdigit": hexdigits,
-}
-
-
-class IgnoreRule(NamedTuple):
-    """One line of a .gitignore file."""
-
-    # What is left to match, from the folder in hand downward.
-    parts: tuple[str, ...]
-    negated: bool
-    folders_only: bool
-
-
-# The last rule that matches decides.
-IgnoreRules = tuple[IgnoreRule, ...]
-
-
-def parse_rules(text: str) -> IgnoreRules:
-    rules = []
-    for row in text.removeprefix("\ufeff").split("\n"):
-        row = row.removesuffix("\r")
-        line = row.rstrip(" ")
-        if line.endswith("\\") and line != row:  # An escaped final space counts.
-            line += " "
-        pattern = line.removeprefix("!").removesuffix("/")
-        if not pattern or line.startswith("#"):
-            continue
-        parts = pattern.removeprefix("/").split("/") if "/" in pattern else [ANY_DEPTH, pattern]
-        if parts[-1] == ANY_DEPTH:
-            parts.append("*")
-        rules.append(IgnoreRule(tuple(parts), line.startswith("!"), line.endswith("/")))
-    return tuple(rules[:MAX_RULES])
-
-
 # These apply in folders without git. They come before the topmost .gitignore, which can therefore
 # override them.
 DEFAULT_RULES = parse_rules(
     "node_modules/\n.venv/\n__pycache__/\n.mypy_cache/\n.pytest_cache/\n.ruff_cache/"
 )
-
-
-def rules_inside(rules: IgnoreRules, name: str) -> IgnoreRules:
-    """Returns the rules as they apply inside the subfolder `name`."""
-    inside = []
-    for rule in rules:
-        for parts in _readings(rule.parts):
-            if parts[0] == ANY_DEPTH:
-                inside.append(rule if parts is rule.parts else rule._replace(parts=parts))
-            elif len(parts) > 1 and _compile((parts[0],))(name):
-                inside.append(rule._replace(parts=parts[1:]))
-    return tuple(dict.fromkeys(inside[::-1]))[:MAX_RULES][::-1]
-
-
-@lru_cache(maxsize=256)
-def ignore_matcher(rules: IgnoreRules, folders: bool) -> Callable[[str], bool]:
-    """Returns a test of whether a name is ignored: a folder's with `folders`, or else a file's."""
-    final = [
-        (rule.negated, parts[0])
-        for rule in reversed(rules)
-        for parts in _readings(rule.parts)
-        if len(parts) == 1 and (folders or not rule.folders_only)
-    ]
-    runs = [
-        (negated, _compile(tuple(glob for _, glob in run)))
-        for negated, run in groupby(final, lambda pair: pair[0])
-    ]
-
-    def is_ignored(name: str) -> bool:
-        for negated, match in runs:
-            if match(name):
-                return not negated
-        return False
-
-    return is_ignored
-
-
-def _readings(parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yields the pattern with and without each leading `**`, which may stand for no folder."""
-    yield parts
-    while parts[0] == ANY_DEPTH:
-        parts = parts[1:]
-        yield parts
-
-
-@lru_cache(maxsize=1024)
-def _compile(globs: tuple[str, ...]) -> Callable[[str], object]:
-    return re.compile("|".join(map(_translate, globs))).match
-
-
-def _translate(glob: str) -> str:
-    return fnmatch.translate(ESCAPE_OR_SET.sub(_for_fnmatch, glob))
-
-
-def _for_fnmatch(found: re.Match[str]) -> str:
-    """Rewrites one of git's escapes or sets for fnmatch, which has no escapes or named classes."""
-    escaped, negated, body = found.groups()
-    if escaped:
-        return f"[{escaped}]" if escaped in "*?[" else escaped
-    members, ranges = set[str](), ""
-    for name, first, last in SET_MEMBER.findall(body):
-        members.update(CLASSES.get(name, ""), first, last if first <= last else "")
-        if first < last and not {first, last} & {"]", "-"}:
-            ranges += f"{first}-{last}"
-    # No name holds a slash. It keeps a `!` from coming first, and the set from being empty.
-    plain = "".join(sorted(members - {"]", "-"}))
-    opening = "[!" if negated else "["
-    bracket = "]" if "]" in members else ""
-    dash = "-" if "-" in members else ""
-    return f"{opening}{bracket}/{ranges}{plain}{dash}]"

@@ -17,13 +17,8 @@ from pathlib import Path
 
 from tandem_server.core.errors import FileError
 from tandem_server.core.files import stamp_of
-from tandem_server.workspace.checkpoints.coverage import (
-    DEFAULT_RULES,
-    IgnoreRules,
-    ignore_matcher,
-    parse_rules,
-    rules_inside,
-)
+from tandem_server.core.globs import IgnoreRules, ignore_matcher, parse_rules, rules_inside
+from tandem_server.workspace.checkpoints.coverage import DEFAULT_RULES
 from tandem_server.workspace.checkpoints.history import FileRecord
 from tandem_server.workspace.checkpoints.store import Store, make_folder
 from tandem_server.workspace.files import MAX_STORED_BYTES, open_file, open_folder

@@ -17,14 +17,12 @@ from typing import NamedTuple
 
 from tandem_server.core.boundaries import READ_ONLY_NAMES, UNREADABLE_NAMES, Boundaries
 from tandem_server.core.errors import FileError
+from tandem_server.core.globs import IgnoreRules, ignore_matcher, rules_inside
 from tandem_server.workspace.checkpoints.coverage import (
-    IgnoreRules,
     SnapshotLimits,
     fair_share,
-    ignore_matcher,
     ignored_to_copy,
     may_be_handwritten,
-    rules_inside,
 )
 from tandem_server.workspace.checkpoints.history import (
     ChangeRow,
