@@ -10,6 +10,8 @@ from tandem_server.sandbox.view import View
 BackendName = Literal["bubblewrap", "landlock", "seatbelt"]
 # A Landlock ruleset has the handled rights, the scopes, and the rights beneath each path.
 Ruleset = tuple[int, int, list[tuple[bytes, int]]]
+# A mount has a path, the device and inode that it must show if known, and whether it is writable.
+ExpectedMount = tuple[bytes, tuple[int, int] | None, bool]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Recipe:
 
     # The spawner runs under this program.
     wrapper: tuple[str, ...] = ()
+    # The spawner starts no command unless the wrapper has made these.
+    mounts: tuple[ExpectedMount, ...] = ()
     # The spawner applies these five to itself.
     adopts: bool = sys.platform == "linux"  # It becomes the parent of its commands' orphans.
     link: tuple[bytes, bytes] | None = None  # It mounts the first, a symlink, on the second.

@@ -3,16 +3,18 @@
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from tandem_server.core.errors import TandemError
-from tandem_server.sandbox.backends import BackendName, Recipe, SandboxStatus
+from tandem_server.sandbox.backends import BackendName, ExpectedMount, Recipe, SandboxStatus
 from tandem_server.sandbox.landlock import NO_UNIX_SOCKETS, UNIX_ABI, own_sockets_only
 from tandem_server.sandbox.program import SYSTEM_PATH, runtime
 from tandem_server.sandbox.seccomp import build_filter
 from tandem_server.sandbox.view import TMP, View, top_in_tmp, within
+from tandem_server.workspace.files import open_folder
 
 Mount = Literal[
     "read", "write", "empty", "mask", "locked", "copy", "temp", "dev", "proc", "overlay"
@@ -79,6 +81,7 @@ class Bubblewrap:
         unix = self.landlock_abi >= UNIX_ABI
         return Recipe(
             wrapper=(*words, "--"),
+            mounts=tuple(_expected(mounts, view)),
             link=link,
             landlock=own_sockets_only() if unix else None,
             seccomp=build_filter(internet=True, unix=unix),
@@ -132,6 +135,24 @@ def _mounts(view: View) -> dict[Path, Mount]:
             if above(parent) == "write":
                 mounts[parent] = "write"
     return mounts
+
+
+def _expected(mounts: dict[Path, Mount], view: View) -> Iterator[ExpectedMount]:
+    """Yields the mounts that a command in another sandbox could divert, for the spawner to check.
+
+    Bubblewrap takes paths and follows links, and a folder can become a link after we have looked.
+    """
+    exposed = (*view.readable, *view.writable, *view.overlays)
+    for path, mount in mounts.items():
+        if mount in ("dev", "proc", "temp") or path in (_ROOT, *view.shown):
+            continue
+        if within(path, exposed):
+            inode = None
+            if mount in ("read", "write"):
+                with open_folder(path.parent) as folder:
+                    status = os.lstat(path.name, dir_fd=folder)
+                inode = status.st_dev, status.st_ino
+            yield bytes(path), inode, mount in ("write", "overlay")
 
 
 def _arguments(mount: Mount, path: str, view: View) -> list[str]:

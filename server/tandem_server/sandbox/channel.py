@@ -273,7 +273,7 @@ def _start_spawner(
         undo.enter_context(ours)
         inherited = [theirs.fileno(), *([] if lifeline is None else [lifeline])]
         limits = (recipe.link, recipe.private_network, recipe.landlock, recipe.seccomp)
-        code = marshal.dumps((program.code(), (inherited, recipe.adopts, *limits)))
+        code = marshal.dumps((program.code(), (inherited, recipe.adopts, recipe.mounts, *limits)))
         stdin, writer = os.pipe()
         feed = Outbox(writer)
         undo.callback(feed.close)

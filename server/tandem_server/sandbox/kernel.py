@@ -61,6 +61,42 @@ def enter_private_network() -> None:
     control.close()
 
 
+def _open_path(path: bytes) -> int:
+    """Opens an absolute path, following no link. Raises NotADirectoryError at one on the way."""
+    fd = os.open("/", os.O_PATH)
+    for name in filter(None, path.split(b"/")):
+        parent = fd
+        try:
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        finally:
+            os.close(parent)
+    return fd
+
+
+def is_mounted(path: bytes, inode: tuple[int, int] | None, writable: bool) -> bool:
+    """Tells whether a mount is at this very path, and has that device and inode if one is given."""
+    opened: list[int] = []
+    try:
+        opened.append(folder := _open_path(os.path.dirname(path)))
+        name = os.path.basename(path)
+        opened.append(fd := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+        status = os.fstat(fd)
+        return (
+            _mount_id(fd) != _mount_id(folder)
+            and inode in (None, (status.st_dev, status.st_ino))
+            and (writable or bool(os.fstatvfs(fd).f_flag & os.ST_RDONLY))
+        )
+    except OSError:
+        return False
+    finally:
+        for each in opened:
+            os.close(each)
+
+
+def _mount_id(fd: int) -> bytes:
+    return _read(f"/proc/self/fdinfo/{fd}").partition(b"mnt_id:")[2].partition(b"\n")[0]
+
+
 def mount_link(link: bytes, onto: bytes) -> None:
     """Mounts a symlink on a file, in a mount namespace of our own. Bubblewrap would follow it."""
     _call("unshare", 0x00020000)
@@ -89,8 +125,8 @@ def load_landlock(handled: int, scoped: int, rules: list[tuple[bytes, int]]) -> 
     ruleset = _call("syscall", _CREATE_RULESET, struct.pack("QQQ", handled, 0, scoped), 24, 0)
     for path, rights in rules:
         try:
-            fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-        except (FileNotFoundError, PermissionError):
+            fd = _open_path(path)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             continue
         mode = os.fstat(fd).st_mode
         rights &= handled if stat.S_ISDIR(mode) else handled & _FILE_RIGHTS

@@ -28,6 +28,7 @@ from tandem_server.sandbox.kernel import (
     drop_privileges,
     enter_private_network,
     exit_code,
+    is_mounted,
     kill_descendants,
     kill_members,
     list_children,
@@ -76,6 +77,7 @@ SIGNALS = [int(number) for number in signal.valid_signals()]
 def main(
     inherited: list[int],
     adopts: bool,
+    mounts: tuple[tuple[bytes, tuple[int, int] | None, bool], ...],
     link: tuple[bytes, bytes] | None,
     private_network: bool,
     landlock: tuple[int, int, list[tuple[bytes, int]]] | None,
@@ -99,6 +101,10 @@ def main(
             _keep(spawner, inherited[0])
             return
         prctl(PR_SET_CHILD_SUBREAPER, 1)
+    for path, inode, writable in mounts:
+        if not is_mounted(path, inode, writable):
+            os.write(2, b"%b changed while the sandbox was being made. Try again.\n" % path)
+            os._exit(1)
     if link:
         try:  # noqa: SIM105 (importing contextlib would slow every sandbox's start)
             mount_link(*link)

@@ -1,4 +1,4 @@
-"""Choosing a backend by trying it."""
+"""Choosing a backend by trying it, and checking the sandbox that it makes."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ import pytest
 
 from tandem_server.sandbox.backends import Recipe
 from tandem_server.sandbox.bubblewrap import Bubblewrap
+from tandem_server.sandbox.landlock import Landlock
+from tandem_server.sandbox.processes import StartFailed
 from tandem_server.sandbox.seatbelt import Seatbelt
 
 
@@ -55,3 +57,41 @@ async def test_a_backend_that_fails_to_stop_a_write_or_a_read_is_not_used(open_s
 
     assert status.backend is None
     assert "in a trial" in status.problems[0]
+
+
+@pytest.mark.parametrize("swapped_for", ["link", "folder"])
+async def test_no_command_runs_if_a_folder_is_swapped_before_it_is_mounted(
+    bubblewrap, workspace, tmp_path, monkeypatch, swapped_for
+):
+    inner, outside, plan = workspace / "inner", tmp_path / "outside", Bubblewrap.recipe
+    for folder in (inner, outside):
+        folder.mkdir()
+        (folder / "secret").touch()
+
+    def plan_then_swap(self, view):
+        recipe = plan(self, view)
+        inner.rename(workspace / "moved")
+        inner.symlink_to("../outside") if swapped_for == "link" else outside.rename(inner)
+        return recipe
+
+    monkeypatch.setattr(Bubblewrap, "recipe", plan_then_swap)
+    # The newest versions of bubblewrap refuse a link themselves.
+    with pytest.raises(StartFailed, match=r"inner changed while the sandbox|on symlink.*inner"):
+        await bubblewrap.run("touch inner/planted", hidden=("inner/secret",))
+
+    assert not (inner / "planted").exists()
+
+
+async def test_landlock_grants_nothing_through_a_swapped_folder(open_shell, tmp_path, monkeypatch):
+    shell, plan = await open_shell("landlock"), Landlock.recipe
+    for name in ("above", "outside"):
+        (tmp_path / name / "root").mkdir(parents=True)
+
+    def plan_then_swap(self, view):
+        recipe = plan(self, view)
+        (tmp_path / "above").rename(tmp_path / "moved")
+        (tmp_path / "above").symlink_to("outside")
+        return recipe
+
+    monkeypatch.setattr(Landlock, "recipe", plan_then_swap)
+    await shell.fails("touch ../outside/root/x", writable_roots=(str(tmp_path / "above/root"),))
