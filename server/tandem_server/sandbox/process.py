@@ -36,6 +36,8 @@ _TIOCSIG = 0x2000745F if sys.platform == "darwin" else 0x40045436
 _INPUT_BYTES = 1 << 20
 # At most this much is read in one turn of the event loop.
 _BATCH_BYTES = 256 << 10
+# Output that is filtered takes time for each line, so the command waits rather than the clients.
+_FILTERED_BATCH_BYTES = 8 << 10
 # This is more than a pipe or a terminal holds, so anything beyond it was written after the exit.
 _DRAIN_BYTES = 1 << 20
 _PROMPT_S = 0.1
@@ -122,7 +124,8 @@ class Process:
         self._fd = child.output
         os.set_blocking(self._fd, False)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._fd, self._read, _BATCH_BYTES)
+        batch = _FILTERED_BATCH_BYTES if self._filter else _BATCH_BYTES
+        self._loop.add_reader(self._fd, self._read, batch)
         child.exit_code.add_done_callback(self._finish)
 
     @property
@@ -225,7 +228,7 @@ class Process:
         chunks = []
         while budget > 0:
             try:
-                chunk = os.read(self._fd, 1 << 16)
+                chunk = os.read(self._fd, min(budget, 1 << 16))
             except BlockingIOError:
                 break
             except OSError:  # This is how a terminal says that its last writer has gone.

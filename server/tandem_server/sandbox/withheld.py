@@ -25,7 +25,6 @@ from tandem_server.workspace.paths import Workspace
 MARK = b"[withheld: text of a denied or hidden file]"
 _LONGEST_LINE = 64 << 10
 _ATTRIBUTES_BYTES = 256 << 10
-_LINE = re.compile(rb"[^\r\n]*[\r\n]+|[^\r\n]+")
 # What a search prints after a file's name.
 _AFTER_NAME = re.compile(r"[:-](?:\d+[:-])?")
 # What a search, a diff or `cat -n` prints before a line.
@@ -71,10 +70,19 @@ class LineFilter:
 
     def feed(self, data: bytes, flush: bool = False) -> bytes:
         """Returns what may be shown. An unfinished line waits for its end, or for `flush`."""
-        lines, self._open = _LINE.findall(self._open + data), b""
+        lines, self._open = (self._open + data).splitlines(keepends=True), b""
         if lines and not flush and lines[-1][-1] not in b"\r\n" and len(lines[-1]) < _LONGEST_LINE:
             self._open = lines.pop()
-        return b"".join(map(self._shown, lines))
+        # Floods repeat their lines, and outside a withheld part a line's place does not matter.
+        plain = set[bytes]()
+        for index, line in enumerate(lines):
+            if self._in_line or self._in_diff:
+                lines[index] = self._shown(line)
+            elif line not in plain:
+                lines[index] = self._shown(line)
+                if lines[index] is line and not self._in_diff:
+                    plain.add(line)
+        return b"".join(lines)
 
     def _shown(self, line: bytes) -> bytes:
         body = line.rstrip(b"\r\n")

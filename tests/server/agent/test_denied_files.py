@@ -162,6 +162,22 @@ def test_output_is_filtered_the_same_however_it_is_split(tmp_path):
         )
 
 
+def test_a_repeated_line_is_judged_once_but_still_withheld_in_a_diff(tmp_path):
+    asked = []
+
+    class Lines(frozenset):
+        def __contains__(self, text):
+            asked.append(text)
+            return text == "LEAK"
+
+    lines = LineFilter(Withheld((anchored(str(tmp_path), "*.csv"),), str(tmp_path), Lines()), "/")
+    flood, diff = b"y\n" * 1000, b"+x\n+++ b/a.csv\n%b\ny\n+x\n"
+
+    assert lines.feed(flood + b"LEAK\n" * 2) == flood + b"%b\n" % MARK * 2
+    assert asked.count("y") == 1
+    assert lines.feed(diff % b"+x" * 2) == diff % MARK * 2
+
+
 @pytest.mark.parametrize("target", ["~/.ssh/id_rsa", "~/.npmrc", "/proc/self/environ"])
 async def test_gits_attributes_copy_no_closed_file(tandem, thread, model, project, target):
     tandem.configure('hidden_paths = ["*.dump"]')
