@@ -1,6 +1,7 @@
 """Gives the model a command's output: cut at line ends, with all of it saved in a file."""
 
 import os
+import re
 import secrets
 from collections import deque
 from contextlib import suppress
@@ -14,6 +15,8 @@ MOST_FILES = 20
 # No result shows more than this of the start or of the end of the output.
 _END_BYTES = 128 << 10
 _BLOCK_BYTES = 1024
+# This matches a prompt whole, and any other line up to its last word.
+_WHOLE_WORDS = re.compile(r""".*[:?>\]]\Z|.*[\s"']""")
 _CONTINUATION = bytes(range(0x80, 0xC0))
 
 
@@ -131,9 +134,11 @@ class OutputLog:
         else:
             if overflow or final:
                 self._clean(overflow, final)
-            if final or not self._ends_with_block:
-                line, self._open_line = self._open_line, ""
-                self._append(self._masks.feed(line, final))
+            end = len(line := self._open_line)
+            if self._ends_with_block and self._secrets and not final:
+                end = found.end() if (found := _WHOLE_WORDS.match(line)) else 0
+            self._open_line = line[end:]
+            self._append(self._masks.feed(line[:end], final))
 
     def _append(self, text: str, save: bool = True) -> None:
         data = text.encode()

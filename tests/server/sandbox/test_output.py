@@ -94,6 +94,16 @@ def test_short_output_is_tidied_and_needs_no_file(tmp_path, data, text, step):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [("Name: ", "Name: "), ("Go on? [y/N]", "Go on? [y/N]"), ("key A=Zz8", "key "), ("Zz8", "")],
+)
+def test_a_full_buffer_holds_back_a_split_word_but_no_prompt(tmp_path, line, shown):
+    log = log_of(tmp_path, f"\n{line}".rjust(2048, ".").encode())
+    assert log.take(4000, ended=False).partition("\n")[2] == shown
+    assert log.take(4000, ended=True) == line.removeprefix(shown)
+
+
 @pytest.mark.parametrize("count", [200, 40_000])
 def test_long_output_is_cut_at_line_ends_and_saved_whole(tmp_path, count):
     log = log_of(tmp_path, f"{TOKEN}\n".encode())
