@@ -21,7 +21,7 @@ from tandem_server.core.files import (
     lock_folder,
     read_settings,
     replace_file,
-    require_small,
+    settings_text,
     with_lf,
 )
 from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
@@ -43,8 +43,7 @@ def read_layer(path: Path) -> ConfigLayer:
 
 @lru_cache(maxsize=32)
 def parse_layer(content: bytes, source: str) -> ConfigLayer:
-    require_small(content, source)
-    text = with_lf(decode_settings(content, source))
+    text = settings_text(content, source)
     try:
         return _checked(tomllib.loads(text), source)
     except (ValueError, RecursionError) as error:

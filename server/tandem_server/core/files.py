@@ -44,18 +44,27 @@ def read_settings(path: Path) -> bytes:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def require_small(content: bytes, source: str) -> None:
-    if len(content) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{source} is larger than 1 MiB. Check that it is the right file.")
-
-
 def decode_settings(content: bytes, source: str) -> str:
     """Decodes a settings file as UTF-8, or as the UTF-16 that PowerShell saves."""
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{source} is larger than 1 MiB. Check that it is the right file.")
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{source} is not UTF-8 at line {line}. Save it as UTF-8.") from error
+
+
+def settings_text(content: bytes, source: str) -> str:
+    """Returns a settings file's text with LF line ends, or raises ConfigError."""
+    return with_lf(decode_settings(content, source))
+
+
+def settings_object(value: object, place: str) -> dict[str, Any]:
+    """Returns a JSON object with normalized keys and without nulls, or raises ValueError."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{place} must be an object, in braces.")
+    return without_repeats([(normalize_key(k), v) for k, v in value.items() if v is not None])
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

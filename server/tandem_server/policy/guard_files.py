@@ -20,10 +20,8 @@ from typing import Any
 from tandem_server.core.errors import ConfigError, TandemError
 from tandem_server.core.files import (
     MAX_CONFIG_BYTES,
-    decode_settings,
-    normalize_key,
-    require_small,
-    with_lf,
+    settings_object,
+    settings_text,
     without_repeats,
 )
 from tandem_server.core.globs import Glob, anchored, any_case_matcher
@@ -139,8 +137,7 @@ def read_guard_file(path: Path) -> GuardFile:
 @lru_cache(maxsize=64)
 def parse_guard_file(content: bytes, source: str) -> GuardFile:
     try:
-        require_small(content, source)
-        text = with_lf(decode_settings(content, source))
+        text = settings_text(content, source)
         return (_codex_rules if source.endswith(".rules") else _settings)(text, source)
     except ConfigError as error:
         problem = str(error)
@@ -150,18 +147,13 @@ def parse_guard_file(content: bytes, source: str) -> GuardFile:
     return GuardFile(problem=problem, blocks_turns=restricts)
 
 
-def _table(value: object, name: str) -> dict[str, Any]:
-    if not isinstance(value := value or {}, dict):
-        raise ValueError(f"{name} must be an object, in braces")
-    return without_repeats([(normalize_key(key), each) for key, each in value.items()])
-
-
 def _settings(text: str, source: str) -> GuardFile:
-    document = _table(json.loads(text.strip() or "{}", object_pairs_hook=without_repeats), "it")
+    document = json.loads(text.strip() or "{}", object_pairs_hook=without_repeats)
+    document = settings_object(document or {}, "it")
     file = GuardFile()
     if document.get("hooks") and document.get("disableallhooks") is not True:
         file.hooks = json.dumps({"hooks": document["hooks"]}, sort_keys=True).encode()
-    permissions = _table(document.get("permissions"), "permissions")
+    permissions = settings_object(document.get("permissions") or {}, "permissions")
     for key, decision in _CLAUDE_DECISIONS.items():
         entries = permissions.get(key) or []
         for entry in entries if isinstance(entries, list) else [entries]:

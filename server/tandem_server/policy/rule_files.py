@@ -15,12 +15,10 @@ from tandem_protocol.items import Escalation, escalation_of
 from tandem_server.core.authority import OWNER_NAME
 from tandem_server.core.errors import ConfigError, Forbidden, NotFound, StorageError
 from tandem_server.core.files import (
-    decode_settings,
     lock_folder,
     read_settings,
     replace_file,
-    require_small,
-    with_lf,
+    settings_text,
 )
 from tandem_server.policy.tokens import Tokens
 
@@ -63,9 +61,8 @@ def parse_rules(content: bytes, source: str, *, may_escalate: bool = False) -> t
 
     Only the home's file is read with `may_escalate`.
     """
-    require_small(content, source)
     try:
-        document = tomllib.loads(with_lf(decode_settings(content, source)))
+        document = tomllib.loads(settings_text(content, source))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid TOML: {error}. Correct that line.") from error
     rules = []
@@ -171,7 +168,7 @@ def save_rule(
         rule = Rule("allow", tuple(prefix), str(path), escalation=escalation, token=token)
         if rule in known:
             return rule
-        document: Any = tomlkit.parse(with_lf(decode_settings(before, str(path))))
+        document: Any = tomlkit.parse(settings_text(before, str(path)))
         key = next((key for key in document if key.lower() == "allow"), "allow")
         fields: dict[str, object] = {"prefix": shlex.join(prefix)}
         fields |= {"escalation": escalation} if escalation else {}
@@ -218,7 +215,7 @@ def _remove(home: Home, is_unwanted: Callable[[Rule], bool]) -> set[Rule]:
     with lock_folder(home.root):
         before = read_settings(path)
         known = parse_rules(before, str(path), may_escalate=True)
-        document: Any = tomlkit.parse(with_lf(decode_settings(before, str(path))))
+        document: Any = tomlkit.parse(settings_text(before, str(path)))
         for key in [key for key in document if key.lower() == "allow"]:
             if isinstance(entries := document[key], list):
                 for index in reversed([i for i, entry in enumerate(entries) if goes(entry)]):

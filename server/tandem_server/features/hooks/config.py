@@ -13,7 +13,13 @@ from typing import Any, Literal, get_args
 
 from tandem_protocol.home import Home
 from tandem_server.core.errors import ConfigError
-from tandem_server.core.files import normalize_key, read_settings, require_small, without_repeats
+from tandem_server.core.files import (
+    normalize_key,
+    read_settings,
+    settings_object,
+    settings_text,
+    without_repeats,
+)
 from tandem_server.policy.guard_files import PERMISSION, ToolRule
 
 FILE_NAME = "hooks.json"
@@ -109,13 +115,11 @@ def parse_hooks(
     content: bytes, source: str, tool_names: tuple[str, ...] = (), *, sandboxed: bool = True
 ) -> HookFile:
     """Raises ConfigError for a mistake, and warns of what only other agents support."""
-    require_small(content, source)
+    text = settings_text(content, source)
     hooks: list[Hook] = []
     warnings: list[str] = []
     try:
-        document = json.loads(
-            content if content.strip() else b"{}", object_pairs_hook=without_repeats
-        )
+        document = json.loads(text.rstrip() or "{}", object_pairs_hook=without_repeats)
         for name, groups in _events(document):
             if event := _EVENTS.get(normalize_key(name)):
                 for entry in _entries(name, groups):
@@ -128,8 +132,6 @@ def parse_hooks(
                 warnings.append(
                     f"{name!r} is skipped: the events are {', '.join(get_args(Event))}."
                 )
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
     except (json.JSONDecodeError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid JSON: {error}. Correct that line.") from error
     except ValueError as error:
@@ -248,26 +250,18 @@ def _unknown(fields: dict[str, Any], known: set[str]) -> list[str]:
     return sorted(key for key in fields.keys() - known - _REMARKS if fields[key])
 
 
-def _object(value: object, place: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{place} must be an object, in braces.")
-    return without_repeats(
-        [(normalize_key(key), each) for key, each in value.items() if each is not None]
-    )
-
-
 def _list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
 def _events(document: Any) -> Iterator[tuple[str, object]]:
     """Yields each event and its groups. The rest of another agent's settings is passed over."""
-    wrapped = "hooks" in _object(document, "the file")
+    wrapped = "hooks" in settings_object(document, "the file")
     for key, value in document.items():
         if value is None:
             continue
         if normalize_key(key) == "hooks":
-            _object(value, key)
+            settings_object(value, key)
             yield from ((name, groups) for name, groups in value.items() if groups is not None)
         elif normalize_key(key) in _EVENTS or not (wrapped or isinstance(value, str)):
             yield key, value
@@ -275,14 +269,14 @@ def _events(document: Any) -> Iterator[tuple[str, object]]:
 
 def _entries(event: str, groups: object) -> Iterator[_Entry]:
     for number, each in enumerate(_list(groups)):
-        group = _object(each, place := f"{event}[{number}]")
+        group = settings_object(each, place := f"{event}[{number}]")
         if "hooks" not in group:
             raise ValueError(f'{place} needs "hooks": [{{"type": "command", "command": "..."}}].')
         if typos := get_close_matches("matcher", group.keys() - {"matcher"}):
             raise ValueError(f"{place}: unknown key {typos[0]!r}. Did you mean matcher?")
         matcher = _matcher(place, group.get("matcher", ""))
         for index, entry in enumerate(_list(group["hooks"])):
-            fields = _object(entry, inner := f"{place}.hooks[{index}]")
+            fields = settings_object(entry, inner := f"{place}.hooks[{index}]")
             unknown = _unknown(group, _GROUP_KEYS) + _unknown(fields, _KEYS | _BACKGROUND_KEYS)
             yield _Entry(inner, matcher, fields, unknown)
 

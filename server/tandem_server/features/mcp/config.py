@@ -22,7 +22,12 @@ from tandem_protocol.network import (
 from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.config import VARIABLE, McpServerConfig, ProjectMcpServer
 from tandem_server.core.errors import ConfigError
-from tandem_server.core.files import MAX_CONFIG_BYTES, normalize_key, without_repeats
+from tandem_server.core.files import (
+    normalize_key,
+    settings_object,
+    settings_text,
+    without_repeats,
+)
 from tandem_server.core.text import end_of, escape_unprintable, start_of
 from tandem_server.sandbox.streams import Cleaner
 
@@ -163,7 +168,7 @@ def parse_mcp_json(content: bytes, source: str) -> tuple[dict[str, McpServerConf
     """Returns the servers of a `.mcp.json`, all off, and a warning for whatever is left out."""
     try:
         entries = _entries(content)
-    except ValueError as error:
+    except (ConfigError, ValueError) as error:
         return {}, [escape_unprintable(f"{source} is skipped: {error}")]
     servers: dict[str, McpServerConfig] = {}
     notes: list[str] = []
@@ -180,21 +185,17 @@ def parse_mcp_json(content: bytes, source: str) -> tuple[dict[str, McpServerConf
 
 
 def _entries(content: bytes) -> dict[str, Any]:
-    if len(content) > MAX_CONFIG_BYTES:
-        raise ValueError("it is larger than 1 MiB. Check that it is the right file.")
     try:
-        text = content.decode(json.detect_encoding(content)).rstrip()
+        text = settings_text(content, "it").rstrip()
         # A number keeps its spelling: as an argument, 3.10 is not 3.1.
         document = json.loads(text or "{}", object_pairs_hook=without_repeats, parse_float=str)
-    except UnicodeDecodeError as error:
-        raise ValueError("it is not UTF-8 text. Save it as UTF-8.") from error
     except RecursionError as error:
         raise ValueError("it is nested too deeply. Check that it is the right file.") from error
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is not valid JSON ({error}). JSON allows no comments or trailing commas."
         ) from error
-    match _by_plain_key(document) if isinstance(document, dict) else None:
+    match settings_object(document, "it") if isinstance(document, dict) else None:
         case {"mcpservers": dict(entries)}:
             return entries
         case {} if not document:
@@ -202,14 +203,10 @@ def _entries(content: bytes) -> dict[str, Any]:
     raise ValueError('its servers must be in an object, as {"mcpServers": {"NAME": {...}}}.')
 
 
-def _by_plain_key(table: dict[str, Any]) -> dict[str, Any]:
-    return without_repeats([(normalize_key(k), v) for k, v in table.items()])
-
-
 def _server(entry: Any) -> tuple[McpServerConfig, list[str]]:
     if not isinstance(entry, dict):
         raise ValueError('it must be an object with a "command" or a "url".')
-    given = {key: value for key, value in _by_plain_key(entry).items() if value is not None}
+    given = settings_object(entry, "it")
     if given.pop("disabled", False) is True or given.get("enabled") is False:
         raise ValueError("the file turns it off.")
     kind = normalize_key(str(given.pop("type", "")))
