@@ -168,9 +168,10 @@ def test_a_repeated_line_is_judged_once_but_still_withheld_in_a_diff(tmp_path):
     class Lines(frozenset):
         def __contains__(self, text):
             asked.append(text)
-            return text == "LEAK"
+            return super().__contains__(text)
 
-    lines = LineFilter(Withheld((anchored(str(tmp_path), "*.csv"),), str(tmp_path), Lines()), "/")
+    withheld = Withheld((anchored(str(tmp_path), "*.csv"),), str(tmp_path), Lines({"LEAK"}))
+    lines = LineFilter(withheld, str(tmp_path))
     flood, diff = b"y\n" * 1000, b"+x\n+++ b/a.csv\n%b\ny\n+x\n"
 
     assert lines.feed(flood + b"LEAK\n" * 2) == flood + b"%b\n" % MARK * 2
