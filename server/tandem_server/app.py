@@ -31,7 +31,7 @@ from tandem_server.features.revert import RevertFeature
 from tandem_server.features.review import ReviewFeature
 from tandem_server.features.side_question import SideQuestionFeature
 from tandem_server.features.skills import SkillsFeature
-from tandem_server.features.subagents import SubagentsFeature
+from tandem_server.features.subagents.feature import SubagentsFeature
 from tandem_server.features.undo import UndoFeature
 from tandem_server.features.usage.feature import UsageFeature
 from tandem_server.features.web.feature import WebFeature

@@ -108,8 +108,6 @@ def send_feature_context(turn: Turn) -> None:
     texts: dict[str, str] = {}
     for part in turn.parts:
         texts |= part.context()
-    if parent := turn.setup.parent:
-        texts["role"] = parent.instructions
     for key, each in known.items():
         if key == each.kind and key not in CORE_KEYS:
             texts.setdefault(key, "")

@@ -76,8 +76,7 @@ class Parent:
     # They are asked in place of the humans on the subagent's own thread.
     humans: Approver
     spending: Spending
-    # What the subagent is told of its role.
-    instructions: str
+    # Its `instructions` are all that the subagent is told of its job.
     role: SubagentRole
 
 

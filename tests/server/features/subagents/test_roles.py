@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tandem_server.agent.definitions import parse_agent
 from tandem_server.core.front_matter import parse_markdown
+from tandem_server.features.subagents.roles import parse_agent
 
 TOOLS = ("read_file", "exec_command", "edit_file", "mcp__db__query")
 

@@ -1,0 +1,1 @@
+"""Subagents: each is one turn of a thread of its own, with no more authority than its parent."""
