@@ -1,6 +1,5 @@
 """Defines the keys of config.toml, with their types and defaults."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -25,7 +24,6 @@ from tandem_protocol.vocabulary import ApprovalPolicy, SandboxMode
 from tandem_server.core.conversation import WireApi
 from tandem_server.core.globs import check_pattern
 from tandem_server.core.hosts import check_entry
-from tandem_server.core.text import escape_unprintable
 
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
@@ -84,9 +82,6 @@ class ProviderConfig(Table):
 # ${NAME} or ${NAME:-default}
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*))?\}")
 
-_WHAT_RUNS = {"command", "args", "env", "env_vars", "cwd"}
-_WHAT_RUNS |= {"url", "bearer_token_env_var", "http_headers", "env_http_headers"}
-
 # People write `PORT = 8080` and `DEBUG = true`.
 Word = Annotated[str, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, int) else v)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -143,37 +138,6 @@ class ProjectMcpServer(McpServerConfig, frozen=True):
     """A server from `.mcp.json`. Enable it with `model_copy`, which keeps its class."""
 
     expands_variables = True
-
-
-def digest(server: McpServerConfig) -> str:
-    """Returns a hash of what the server would run or connect to, and of what it would be given."""
-    what = server.model_dump(include=_WHAT_RUNS, exclude_defaults=True)
-    text = json.dumps([server.expands_variables, what], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def describe(server: McpServerConfig) -> str:
-    """Describes all that `digest` covers, in full, with variables left unexpanded."""
-    lines = []
-    if server.command:
-        lines.append(f"Runs outside the sandbox: {shlex.join([server.command, *server.args])}")
-    if server.url:
-        lines.append(f"Connects to: {server.url}")
-    if server.cwd:
-        lines.append(f"In the folder: {server.cwd}")
-    lines += (f"Sets: {name}={shlex.quote(value)}" for name, value in server.env.items())
-    lines += (f"Sends the header: {name}: {value}" for name, value in server.http_headers.items())
-    lines += (f"Sends the header: {h}: ${name}" for h, name in server.env_http_headers.items())
-    if server.bearer_token_env_var:
-        lines.append(f"Sends as its bearer token: ${server.bearer_token_env_var}")
-    names = set(server.env_vars)
-    if server.expands_variables:
-        texts = [server.command, server.url, server.cwd, *server.args, *server.env.values()]
-        texts += server.http_headers.values()
-        names |= {found[1] for text in texts for found in VARIABLE.finditer(text or "")}
-    if names:
-        lines.append(f"Gets the values of your variables: {', '.join(sorted(names))}")
-    return "\n".join(map(escape_unprintable, lines))
 
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -1,8 +1,10 @@
 """Reads a project's `.mcp.json`, and turns a server's definition into what is run or reached."""
 
+import hashlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -10,7 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
-from pydantic import ValidationError
+from pydantic import (
+    ValidationError,
+)
 
 from tandem_protocol.network import (
     CERTIFICATE_VARIABLES,
@@ -20,7 +24,11 @@ from tandem_protocol.network import (
     route_to,
 )
 from tandem_protocol.secrets import is_secret_name
-from tandem_server.core.config import VARIABLE, McpServerConfig, ProjectMcpServer
+from tandem_server.core.config import (
+    VARIABLE,
+    McpServerConfig,
+    ProjectMcpServer,
+)
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import (
     normalize_key,
@@ -45,6 +53,9 @@ _SHORTEST_SECRET = 6
 _JSON_KEYS = {key: key for key in ("command", "args", "env", "cwd", "url")}
 _JSON_KEYS["headers"] = "http_headers"
 _GRANTS = {"enabled", "autoapprove", "alwaysallow", "trust"}
+
+_WHAT_RUNS = {"command", "args", "env", "env_vars", "cwd"}
+_WHAT_RUNS |= {"url", "bearer_token_env_var", "http_headers", "env_http_headers"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -232,3 +243,34 @@ def _server(entry: Any) -> tuple[McpServerConfig, list[str]]:
         for key in given
         if key != "description"
     ]
+
+
+def digest(server: McpServerConfig) -> str:
+    """Returns a hash of what the server would run or connect to, and of what it would be given."""
+    what = server.model_dump(include=_WHAT_RUNS, exclude_defaults=True)
+    text = json.dumps([server.expands_variables, what], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def describe(server: McpServerConfig) -> str:
+    """Describes all that `digest` covers, in full, with variables left unexpanded."""
+    lines = []
+    if server.command:
+        lines.append(f"Runs outside the sandbox: {shlex.join([server.command, *server.args])}")
+    if server.url:
+        lines.append(f"Connects to: {server.url}")
+    if server.cwd:
+        lines.append(f"In the folder: {server.cwd}")
+    lines += (f"Sets: {name}={shlex.quote(value)}" for name, value in server.env.items())
+    lines += (f"Sends the header: {name}: {value}" for name, value in server.http_headers.items())
+    lines += (f"Sends the header: {h}: ${name}" for h, name in server.env_http_headers.items())
+    if server.bearer_token_env_var:
+        lines.append(f"Sends as its bearer token: ${server.bearer_token_env_var}")
+    names = set(server.env_vars)
+    if server.expands_variables:
+        texts = [server.command, server.url, server.cwd, *server.args, *server.env.values()]
+        texts += server.http_headers.values()
+        names |= {found[1] for text in texts for found in VARIABLE.finditer(text or "")}
+    if names:
+        lines.append(f"Gets the values of your variables: {', '.join(sorted(names))}")
+    return "\n".join(map(escape_unprintable, lines))

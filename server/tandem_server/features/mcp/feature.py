@@ -14,9 +14,9 @@ from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.setup import Setup
 from tandem_server.agent.slash import SlashCommand
 from tandem_server.agent.turn import Turn
-from tandem_server.core.config import McpServerConfig, ProjectMcpServer, describe, digest
+from tandem_server.core.config import McpServerConfig, ProjectMcpServer
 from tandem_server.core.errors import ConfigError, NotFound, TandemError
-from tandem_server.features.mcp.config import McpTarget, parse_mcp_json, resolve
+from tandem_server.features.mcp.config import McpTarget, describe, digest, parse_mcp_json, resolve
 from tandem_server.features.mcp.oauth import Logins
 from tandem_server.features.mcp.pool import McpLease, McpPool, ServerStatus
 from tandem_server.features.mcp.prompts import as_command

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tandem_server.core.config import digest
-from tandem_server.features.mcp.config import parse_mcp_json
+from tandem_server.features.mcp.config import digest, parse_mcp_json
 
 ENTRY = {"command": "serve", "args": ["3.10", "8080"], "env": {"NAME": "Zoë"}}
 CLEAN = json.dumps({"mcpServers": {"a": ENTRY}}, indent=2, ensure_ascii=False)
