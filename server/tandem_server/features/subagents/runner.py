@@ -19,7 +19,7 @@ from tandem_server.core.config import SubagentRole
 from tandem_server.core.conversation import ToolResult, new_id, new_thread_id
 from tandem_server.core.errors import Forbidden, LimitExceeded, TandemError
 from tandem_server.core.text import clip, escape_markers, marked
-from tandem_server.features.worktrees.edit import describe_skipped
+from tandem_server.features.worktrees.apply import describe_skipped
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
 from tandem_server.features.worktrees.manager import Worktrees, uninterrupted
 from tandem_server.features.worktrees.records import Status, Worktree

@@ -16,7 +16,7 @@ from tandem_server.features.subagents.runner import (
     SpawnAgent,
     SubagentRunner,
 )
-from tandem_server.features.worktrees.edit import plan_apply
+from tandem_server.features.worktrees.apply import plan_apply
 from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.ledger import records as r
 from tandem_server.policy.approval import Keep

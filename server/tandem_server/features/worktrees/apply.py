@@ -7,16 +7,17 @@ import asyncio
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import FileEntry
-from tandem_server.core.errors import FileError, TandemError
+from tandem_server.core.errors import EditError, FileError, Forbidden, TandemError
 from tandem_server.core.files import storage_error
 from tandem_server.features.worktrees.checkout import OpenCheckout
+from tandem_server.features.worktrees.records import Worktree, first_rows
 from tandem_server.sandbox import protected
 from tandem_server.workspace.checkpoints.changes import (
     PathChange,
@@ -25,13 +26,31 @@ from tandem_server.workspace.checkpoints.changes import (
     file_diff,
     join_up_to_limit,
 )
-from tandem_server.workspace.checkpoints.restore import NEW_FOLDER, Restoration, children, entry_at
+from tandem_server.workspace.checkpoints.restore import (
+    NEW_FOLDER,
+    Restoration,
+    children,
+    entry_at,
+    entry_of,
+)
 from tandem_server.workspace.checkpoints.store import Store, is_folder, is_left_out, object_id
-from tandem_server.workspace.files import file_errors, open_folder, take_snapshot
+from tandem_server.workspace.drafts import MAX_TOTAL_BYTES
+from tandem_server.workspace.edits import (
+    EditPlan,
+    plan_writes,
+)
+from tandem_server.workspace.files import (
+    Snapshot,
+    file_errors,
+    open_folder,
+    snapshot_at,
+    take_snapshot,
+)
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.merge import merge_texts
 from tandem_server.workspace.paths import Workspace
 from tandem_server.workspace.text import printable
+from tandem_server.workspace.writes import Write, changed_meanwhile
 
 
 @dataclass(frozen=True)
@@ -312,3 +331,49 @@ def _mode(ancestor: FileEntry | None, ours: FileEntry | None, theirs: FileEntry)
     if is_executable(ancestor) == is_executable(theirs):
         return ours.mode
     return ours.mode | (ours.mode & 0o444) >> 2 if is_executable(theirs) else ours.mode & ~0o111
+
+
+def plan_apply(
+    workspace: Workspace, worktree: Worktree, merge: Merge, skipped: Sequence[str]
+) -> EditPlan:
+    """Plans all of the merge but its protected paths, or raises EditError. This blocks."""
+    if merge.conflicts:
+        raise EditError(
+            f"Nothing was applied. These conflict with changes here: {first_rows(merge.conflicts)}."
+            f" The subagent's versions are in {worktree.path}. Make the files here agree with "
+            "them and apply again, or make its changes yourself."
+        )
+    by_hand = f"Nothing was applied. The person can run `tandem worktree apply {worktree.name}`."
+    writes: list[Write] = []
+    size = 0
+    for name, change in sorted(merge.changes.items()):
+        try:
+            real = workspace.resolve(str(change.path), write=True, follow=False)
+        except Forbidden:
+            skipped = [*skipped, name]
+            continue
+        blocked = any(map(os.path.isfile, real.parents))
+        if real != change.path or is_folder(change.old) or blocked:
+            raise EditError(f"A folder, file or link is in the way of {name}. {by_hand}")
+        writes.append(write := _write(merge, change))
+        size += len(write.data or b"") + len(write.expected.data if write.expected else b"")
+        if size > MAX_TOTAL_BYTES:
+            raise EditError(f"The files are over {MAX_TOTAL_BYTES >> 20} MiB. {by_hand}")
+    left_out = [describe_skipped(skipped)] if skipped else []
+    if not writes:
+        raise EditError(" ".join([f"{worktree.name} has nothing to apply.", *left_out]))
+    return plan_writes(workspace, writes, left_out)
+
+
+def describe_skipped(names: Sequence[str]) -> str:
+    return f"Left out, as protected, too large or in a submodule: {first_rows(names)}."
+
+
+def _write(merge: Merge, change: PathChange) -> Write:
+    current = snapshot_at(change.path) if change.old else None
+    if entry_of(current) != change.old:
+        raise changed_meanwhile(change.path)
+    if change.new is None:
+        return Write(change.path, current, None, None)
+    like = replace(current or Snapshot(b"", 0, (-1, -1)), mode=change.new.mode)
+    return Write(change.path, current, merge.content(change.new), like)
