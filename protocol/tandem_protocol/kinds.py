@@ -7,6 +7,8 @@ from typing import Literal
 TurnKind = Literal[
     "message", "compact", "shell", "review", "notice", "proposal", "goal", "subagent"
 ]
+# What a turn does, which picks the function that runs it. Only its kind is stored and sent.
+Work = TurnKind | Literal["revert"]
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from tandem_protocol.diffs import HUNK_HEADER, file_sections, names_in
 from tandem_protocol.items import Change, ChangeKind, FileChange
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods import turns as m
-from tandem_server.agent.commands import run_own_command
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import new_id
 from tandem_server.core.errors import FileError, TandemError
@@ -157,19 +156,10 @@ def _shown(write: Write) -> Change:
     return Change(path=str(write.path), kind=kind, diff=content)
 
 
-async def run_own_turn(turn: Turn) -> None:
-    """Runs a turn in which a person acts without a model: a revert, or else their own command.
-
-    The two share the kind `shell`, since a new kind would break clients that know the present ones.
-    """
-    if target := turn.request.revert:
-        await _run_revert(turn, target)
-    else:
-        await run_own_command(turn)
-
-
-async def _run_revert(turn: Turn, target: m.RevertTarget) -> None:
-    workspace = turn.workspace
+async def run_revert(turn: Turn) -> None:
+    """Makes the writes as an edit of the turn, and tells the model of them."""
+    workspace, target = turn.workspace, turn.request.revert
+    assert target is not None
     plan = await plan_revert(workspace, turn.ledger.state.cwd, target)
     store = turn.services.checkpoints.store
     kept = await asyncio.to_thread(keep_contents, store, turn.thread_id, plan)
@@ -217,5 +207,5 @@ class RevertFeature(Feature):
     def handlers(self) -> list[Handler]:
         return [on_thread(m.DiffRevert, revert)]
 
-    def runs(self) -> Mapping[TurnKind, Run]:
-        return {"shell": run_own_turn}
+    def runs(self) -> Mapping[Work, Run]:
+        return {"revert": run_revert}

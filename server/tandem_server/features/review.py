@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from tandem_protocol.items import ReviewMode
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods import turns as m
 from tandem_protocol.methods.turns import ReviewTarget
 from tandem_server.agent.loop import run_turn
@@ -76,5 +76,5 @@ class ReviewFeature(Feature):
     def handlers(self) -> list[Handler]:
         return [on_thread(m.ReviewStart, start_review)]
 
-    def runs(self) -> Mapping[TurnKind, Run]:
+    def runs(self) -> Mapping[Work, Run]:
         return {"review": run_review}

@@ -11,7 +11,7 @@ from tandem_protocol.approvals import Decision
 from tandem_protocol.bridges import Binding, Rights
 from tandem_protocol.goals import Goal
 from tandem_protocol.items import Change, Item, Outcome, Sender, Subagent, UserMessage
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import TurnKind, Work
 from tandem_protocol.methods.turns import RevertTarget, ReviewTarget
 from tandem_protocol.turns import Budget, ChangedFile, PlanStep, Proposal, TurnError
 from tandem_protocol.vocabulary import SandboxMode
@@ -199,6 +199,11 @@ class TurnQueued(InTurn, validate_by_name=True, serialize_by_alias=True):
     planning: bool | None = None
     # It runs in a copy of a thread that is never stored, and may only read.
     side_question: bool | None = None
+
+    @property
+    def work(self) -> Work:
+        """Names what the turn does. A revert has the kind `shell`, which every client knows."""
+        return "revert" if self.revert else self.kind
 
 
 class TurnEdited(InTurn):

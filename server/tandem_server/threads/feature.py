@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from tandem_protocol.base import Request, Wire
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods.extensions import Extensions
 from tandem_protocol.methods.threads import ThreadResume, ThreadStart
 from tandem_server.agent.feature import TurnPart
@@ -40,8 +40,8 @@ class Feature:
         """Returns the RPC methods that it answers."""
         return []
 
-    def runs(self) -> Mapping[TurnKind, Run]:
-        """Returns the kinds of turn that it runs, each with its function."""
+    def runs(self) -> Mapping[Work, Run]:
+        """Returns the work that it runs, each with its function. None may be run by another."""
         return {}
 
     def load(self, setup: Setup, warnings: list[str]) -> Any:

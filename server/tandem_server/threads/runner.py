@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tandem_protocol.events import DiffUpdated
-from tandem_protocol.kinds import KINDS, TurnKind
+from tandem_protocol.kinds import KINDS, Work
 from tandem_server.agent import commands
 from tandem_server.agent.compaction import Compactor
 from tandem_server.agent.loop import run_turn
@@ -40,7 +40,7 @@ async def _run_notice(turn: Turn) -> None:
 
 
 # How the core's own kinds of turn run. Features add the others.
-CORE_RUNS: Mapping[TurnKind, Run] = {
+CORE_RUNS: Mapping[Work, Run] = {
     "message": run_turn,
     "compact": _run_compaction,
     "shell": commands.run_own_command,
@@ -57,6 +57,8 @@ class TurnRunner:
         self._warned: set[str] = set()
         self._runs = dict(CORE_RUNS)
         for feature in features:
+            if taken := self._runs.keys() & feature.runs().keys():
+                raise ValueError(f"{type(feature).__name__} is a second runner of {min(taken)!r}.")
             self._runs |= feature.runs()
 
     async def prepare(self, request: r.TurnQueued, env: Mapping[str, str]) -> Setup:
@@ -134,7 +136,7 @@ class TurnRunner:
             for warning in (*turn.setup.warnings, *turn.target.notes):
                 turn.warn_once(warning)
             await self._begin(turn)
-        await self._runs[turn.request.kind](turn)
+        await self._runs[turn.request.work](turn)
 
     async def finish(self, turn: Turn) -> None:
         """Cleans up after `run`, however that ended. An interrupt does not reach it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tandem_protocol.items import FileChange, Sender, ToolItem
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods import bridges as m
 from tandem_server.agent.dispatch import MAX_PENDING_PROPOSALS, dispatch
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
@@ -223,7 +223,7 @@ class ProposalsFeature(Feature):
             on_thread(m.ProposalResolve, resolve),
         ]
 
-    def runs(self) -> Mapping[TurnKind, Run]:
+    def runs(self) -> Mapping[Work, Run]:
         return {"proposal": run_proposal}
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart | None:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from tandem_protocol.goals import Goal
 from tandem_protocol.items import TextInput
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods import goals as m
 from tandem_protocol.turns import Budget
 from tandem_server.agent.feature import TurnPart
@@ -129,7 +129,7 @@ class GoalsFeature(Feature):
             on_thread(m.GoalClear, self._clear_goal),
         ]
 
-    def runs(self) -> Mapping[TurnKind, Run]:
+    def runs(self) -> Mapping[Work, Run]:
         return {"goal": run_goal_turn}
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tandem_protocol.kinds import TurnKind
+from tandem_protocol.kinds import Work
 from tandem_protocol.methods.extensions import Extensions
 from tandem_server.agent.definitions import Definition
 from tandem_server.agent.feature import TurnPart
@@ -47,7 +47,7 @@ class SubagentsFeature(Feature):
         rows = [each.listed("agent") for each in setup.loaded[self]]
         return Extensions(data=[], files=rows, warnings=[])
 
-    def runs(self) -> Mapping[TurnKind, Run]:
+    def runs(self) -> Mapping[Work, Run]:
         return {"subagent": run_turn}
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart | None:
