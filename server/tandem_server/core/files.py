@@ -1,10 +1,12 @@
 """Reads and writes Tandem's own small files, and notices when its installed sources change."""
 
+import errno
 import fcntl
 import hashlib
 import json
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,11 +35,19 @@ def stamp_of(path: str) -> Stamp:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
+def read_regular(path: str | Path, limit: int) -> bytes:
+    """Returns the first `limit` bytes of a regular file, or raises OSError. It follows links."""
+    # A pipe is not even opened, since a password manager may be waiting to write to it.
+    if not stat.S_ISREG(os.stat(path).st_mode) and not os.path.samefile(path, os.devnull):
+        raise OSError(errno.EINVAL, "it is not a regular file", str(path))
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return file.read(limit) or b""
+
+
 def read_settings(path: Path) -> bytes:
     """Reads a settings file. A missing file reads as empty, but a broken link is an error."""
     try:
-        with path.open("rb") as file:
-            return file.read(MAX_CONFIG_BYTES + 1)
+        return read_regular(path, MAX_CONFIG_BYTES + 1)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return b""

@@ -7,7 +7,6 @@ name. A placeholder or a well-known default is not a secret.
 import fnmatch
 import os
 import re
-import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +18,7 @@ from urllib.parse import quote, unquote
 
 from tandem_protocol.secrets import MIN_SECRET_CHARS, holds_secret, is_secret_name
 from tandem_server.core.boundaries import VALUE_FILES
-from tandem_server.core.files import Stamp, stamp_of
+from tandem_server.core.files import Stamp, read_regular, stamp_of
 
 # Bounds on the work that an odd file can cause, now and for each text that is masked.
 MAX_SETTINGS, MAX_SECRETS, MAX_VALUE_CHARS = 5000, 500, 8000
@@ -240,10 +239,7 @@ def read_text(path: str) -> str:
     NULs are dropped, so that UTF-16 reads as a terminal would show it.
     """
     with suppress(OSError):
-        # A pipe is not even opened, since a password manager may be waiting to write to it.
-        if stat.S_ISREG(os.stat(path).st_mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                return file.read(MAX_FILE_BYTES).replace(b"\0", b"").decode(errors="replace")
+        return read_regular(path, MAX_FILE_BYTES).replace(b"\0", b"").decode(errors="replace")
     return ""
 
 

@@ -17,16 +17,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tandem_server.core.errors import ConfigError, TandemError
+from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import (
-    MAX_CONFIG_BYTES,
+    read_settings,
     settings_object,
     settings_text,
     without_repeats,
 )
 from tandem_server.core.globs import Glob, anchored, any_case_matcher
 from tandem_server.policy.rule_files import Decision, Rule
-from tandem_server.workspace.files import open_file
 
 # Matches one of Claude Code's permission rules, such as `Bash(git *)`.
 PERMISSION = re.compile(r"([\w*-]+)\s*(?:\((.*)\))?", re.DOTALL)
@@ -128,10 +127,9 @@ class GuardFile:
 def read_guard_file(path: Path) -> GuardFile:
     """Reads a settings file, a hooks.json or a .rules file. Blocks."""
     try:
-        with open_file(path.resolve()) as file:
-            return parse_guard_file(file.read(MAX_CONFIG_BYTES + 1), str(path))
-    except (OSError, RuntimeError, TandemError) as error:
-        return GuardFile(problem=f"Cannot read {path}: {getattr(error, 'strerror', error)}.")
+        return parse_guard_file(read_settings(path), str(path))
+    except ConfigError as error:
+        return GuardFile(problem=str(error))
 
 
 @lru_cache(maxsize=64)

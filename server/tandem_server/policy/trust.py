@@ -17,7 +17,7 @@ from tandem_server.core.boundaries import SETTINGS_FOLDERS, SKILL_FOLDERS
 from tandem_server.core.config import Config
 from tandem_server.core.config_files import Values, parse_layer, set_keys
 from tandem_server.core.errors import ConfigError
-from tandem_server.core.files import MAX_CONFIG_BYTES, lock_folder, read_settings, replace_file
+from tandem_server.core.files import lock_folder, read_settings, replace_file
 from tandem_server.core.globs import in_project
 from tandem_server.ledger.records import Checkout
 from tandem_server.policy.guard_files import GuardFile, read_guard_file
@@ -32,7 +32,6 @@ from tandem_server.policy.locations import (
     files_below,
 )
 from tandem_server.sandbox.git import find_repository
-from tandem_server.workspace.files import open_file
 
 PROJECT_CONFIG = ".tandem/config.toml"
 PROJECT_RULES = ".tandem/rules.toml"
@@ -130,7 +129,7 @@ class Project:
         """Returns a pinned file's contents, if they are the approved ones."""
         if not self.trusted or name not in self.digests or name not in self._pinned():
             return None
-        content = _read(self.root / name)
+        content = read_settings(self.root / name)
         return content if hashlib.sha256(content).hexdigest() == self.digests[name] else None
 
     def skipped(self) -> list[Path]:
@@ -171,7 +170,9 @@ class Project:
             digests.update([self._part(path, "hooks")] if file.hooks else [])
             digests.update([self._part(path, "allows")] if file.allows else [])
         pinned = self._pinned().items()
-        return digests | {name: hashlib.sha256(_read(path)).hexdigest() for name, path in pinned}
+        return digests | {
+            name: hashlib.sha256(read_settings(path)).hexdigest() for name, path in pinned
+        }
 
     def _part(self, path: Path, part: Part) -> tuple[str, str]:
         """Returns the key under which the part's digest is stored, and its digest now."""
@@ -292,14 +293,6 @@ def _approvals(home: Home) -> TrustFile:
             f"{path} is in format {approvals.format}, which is newer. Upgrade Tandem."
         )
     return approvals
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with open_file(path.resolve()) as file:
-            return file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def with_hidden_paths(config: Config, projects: Sequence[Project], *layers: Values) -> Config:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from tandem_server.core.files import Stamp, stamp_of
+from tandem_server.core.files import Stamp, read_regular, stamp_of
 from tandem_server.sandbox.git_config import is_harmless_change
 
 # In a git folder, these name a program, or another repository whose config or hooks could.
@@ -109,12 +109,9 @@ def config_values(config: Path, key: str) -> list[str]:
 
 def read_small(path: Path) -> str:
     """Returns the first MiB of a file, or "" for whatever is not a readable, regular file."""
-    if not os.path.isfile(path):
-        return ""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return os.fsdecode(file.read(1 << 20)).replace("\0", "").strip()
-    except OSError:
+        return os.fsdecode(read_regular(path, 1 << 20)).replace("\0", "").strip()
+    except (OSError, ValueError):
         return ""
 
 

@@ -1,5 +1,6 @@
 """config.toml: how it is read, layered and changed."""
 
+import os
 import re
 from pathlib import Path
 from typing import get_args
@@ -14,6 +15,7 @@ from tandem_sdk import RpcError
 from tandem_server.core.config import Config
 from tandem_server.core.config_files import home_config, parse_layer, set_keys
 from tandem_server.core.errors import ConfigError
+from tandem_server.core.files import read_settings
 
 DOCS = Path(__file__).parents[3] / "docs"
 CLEAN = """\
@@ -193,3 +195,11 @@ def test_a_link_to_a_config_that_is_gone_is_not_taken_for_no_config(tmp_path):
     home.config.symlink_to(tmp_path / "dotfiles" / "config.toml")
     with pytest.raises(ConfigError, match=r"Cannot read .*config\.toml"):
         home_config(home)
+
+
+def test_a_pipe_is_refused_at_once_and_the_null_device_is_an_empty_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.toml")
+    (empty := tmp_path / "empty.toml").symlink_to(os.devnull)
+    with pytest.raises(ConfigError, match=r"pipe\.toml: it is not a regular file"):
+        read_settings(pipe)
+    assert read_settings(empty) == b""
