@@ -8,6 +8,7 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,9 @@ from tandem_protocol.files import write_atomically
 from tandem_server.core.errors import ConfigError, StorageError
 
 MAX_CONFIG_BYTES = 1 << 20
-
+# A file's times move in ticks, so one written just now could change again and look the same.
+FINE_TICK_NS = 20_000_000
+COARSE_TICK_NS = 2_000_000_000
 
 Stamp = tuple[int, int, int] | None
 
@@ -33,6 +36,12 @@ def stamp_of(path: str) -> Stamp:
     except (OSError, ValueError):
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def is_settled(ctime_ns: int) -> bool:
+    """Tells whether a file changed so long ago that a further change would alter its stamp."""
+    tick = FINE_TICK_NS if ctime_ns % 10_000_000 else COARSE_TICK_NS
+    return time.time_ns() - ctime_ns > tick
 
 
 def read_regular(path: str | Path, limit: int) -> bytes:
@@ -146,6 +155,7 @@ def _sources(package: str) -> Iterator[str]:
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
+    """Is `stamp_of` with mtime, since ctime changes when another install hard-links the file."""
     try:
         status = os.stat(path)
     except OSError:

@@ -19,6 +19,7 @@ from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits, hexd
 from typing import NamedTuple
 
 from tandem_server.core.errors import ConfigError
+from tandem_server.core.files import is_settled
 
 MAX_FOLDERS = 100_000
 _WILDCARD = re.compile(r"(?<!\\)[*?\[]")
@@ -271,14 +272,15 @@ class Glob:
         changed = os.stat(folder).st_ctime_ns
         if (known := self._listings.get(folder)) and known[0] == changed:
             return known[1:]
-        matched, folders = [], []
+        settled, matched, folders = is_settled(changed), [], []
         with os.scandir(folder) as entries:
             for entry in entries:
                 if self.matches(entry.path + "/" * entry.is_dir(follow_symlinks=False)):
                     matched.append(entry.path)
                 elif entry.is_dir(follow_symlinks=False) and entry.name != ".git":
                     folders.append(entry.path)
-        self._listings[folder] = changed, matched, folders
+        if settled:
+            self._listings[folder] = changed, matched, folders
         return matched, folders
 
 

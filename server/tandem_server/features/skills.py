@@ -22,6 +22,7 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.boundaries import SKILL_FOLDERS
 from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import Forbidden, TandemError
+from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.front_matter import CODE, BrokenFile, Markdown
 from tandem_server.core.text import marked
 from tandem_server.policy.trust import Project
@@ -102,9 +103,7 @@ def find_skills(
         for path in _skill_files(root, warnings):
             try:
                 vet(path)
-                status = os.stat(path)
-                version = status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size
-                skill = _load(workspace, path, origin, version)
+                skill = _load(workspace, path, origin, stamp_of(path))
             except (TandemError, OSError) as error:
                 cause = f"{error.strerror}." if isinstance(error, OSError) else error
                 if not (workspace.authority.workspace_only and isinstance(error, Forbidden)):
@@ -151,7 +150,7 @@ def _skill_files(root: Path, warnings: list[str]) -> Iterator[str]:
 
 
 @lru_cache(maxsize=MAX_FOLDERS)
-def _load(workspace: Workspace, path: str, origin: Origin, version: object) -> Skill:
+def _load(workspace: Workspace, path: str, origin: Origin, stamp: Stamp) -> Skill:
     return parse_skill(read_markdown(workspace, Path(path)), Path(path), origin)
 
 

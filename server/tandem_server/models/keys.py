@@ -14,7 +14,7 @@ from tandem_protocol.home import Home
 from tandem_protocol.methods.models import MAX_KEY_CHARS
 from tandem_protocol.secrets import redact, secret_values
 from tandem_server.core.errors import ConfigError
-from tandem_server.core.files import lock_folder, read_settings, replace_file
+from tandem_server.core.files import Stamp, lock_folder, read_settings, replace_file, stamp_of
 from tandem_server.core.text import quotable
 from tandem_server.models.errors import ModelError
 
@@ -58,7 +58,7 @@ class Keys:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._saved: dict[str, SavedKey] = {}
-        self._version: tuple[int, ...] | None = None
+        self._stamp: Stamp = None
         self._cached: dict[tuple[str, frozenset[tuple[str, str]]], str] = {}
         self._locks: dict[str, asyncio.Lock] = {}
         self._printed = deque[str](maxlen=MAX_MASKED)
@@ -66,16 +66,14 @@ class Keys:
     def saved(self) -> Mapping[str, SavedKey]:
         """Returns the saved keys by provider. The file is read again only when it has changed."""
         path = self._home.keys
-        try:
-            status = path.stat()
-        except OSError:
+        if (stamp := stamp_of(str(path))) is None:
             return {}
-        if (version := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._version:
+        if stamp != self._stamp:
             try:
                 self._saved = SAVED_KEYS.validate_json(read_settings(path))
             except ValidationError:
                 raise ConfigError(f"{path} is damaged. Delete it, and log in again.") from None
-            self._version = version
+            self._stamp = stamp
         return self._saved
 
     def save(self, provider: str, key: SavedKey | None) -> None:

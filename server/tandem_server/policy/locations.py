@@ -5,14 +5,13 @@ until it changes, and looking costs one `stat`.
 """
 
 import os
-import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 from tandem_protocol.home import IGNORE_USER_FILES
-from tandem_server.core.files import stamp_of
+from tandem_server.core.files import is_settled, stamp_of
 
 OVERRIDE = "AGENTS.override.md"
 # The instruction files of a folder, in the order in which they are sent.
@@ -45,8 +44,6 @@ USER_INSTRUCTIONS = (
     ".claude/rules",
 )
 MAX_FOLDERS = 1000
-# A file system's clock ticks slowly, so a folder that changed just now may change again unseen.
-_SETTLED_NS = 50_000_000
 
 
 def existing(folder: Path, names: Iterable[str]) -> dict[str, Path]:
@@ -109,8 +106,7 @@ def files_below(folder: Path, suffixes: tuple[str, ...] = (".md", ".mdc")) -> li
 def _names_in(folder: str) -> Mapping[str, str]:
     if (stamp := stamp_of(folder)) is None:
         return {}
-    settled = time.time_ns() - stamp[2] > _SETTLED_NS
-    return _list(folder, stamp) if settled else _list.__wrapped__(folder, stamp)
+    return _list(folder, stamp) if is_settled(stamp[2]) else _list.__wrapped__(folder, stamp)
 
 
 @lru_cache(maxsize=512)

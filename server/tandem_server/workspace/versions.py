@@ -2,13 +2,13 @@
 
 import os
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from tandem_server.core.boundaries import is_secret_file
 from tandem_server.core.errors import FileError, TandemError
+from tandem_server.core.files import is_settled
 from tandem_server.workspace.checkpoints.store import Store, object_id
 from tandem_server.workspace.diff import Revision, unified_diff
 from tandem_server.workspace.files import MAX_FILE_BYTES, open_file
@@ -19,8 +19,6 @@ ABSENT = ""
 MAX_KEPT_BYTES = 1 << 20
 MAX_REMEMBERED = 10_000
 MAX_DIFF_CHARS = 4000
-# A file's times are coarse, so one that has just changed may change again without a trace.
-SETTLED_NS = 20_000_000
 
 Value = TypeVar("Value")
 
@@ -57,7 +55,7 @@ class Versions:
         stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
         if (known := self._stamps.get(path)) and known[0] == stamp:
             return known[1]
-        settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+        settled = is_settled(status.st_ctime_ns)
         version = version_of(content_of(Path(path)))
         if settled:
             self._remember(self._stamps, path, (stamp, version))

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import stat
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 from tandem_server.core.boundaries import READ_ONLY_NAMES, UNREADABLE_NAMES, Boundaries
 from tandem_server.core.errors import FileError
+from tandem_server.core.files import is_settled
 from tandem_server.core.globs import IgnoreRules, ignore_matcher, rules_inside
 from tandem_server.workspace.checkpoints.coverage import (
     SnapshotLimits,
@@ -43,9 +43,6 @@ PROTECTED_NAMES = READ_ONLY_NAMES + UNREADABLE_NAMES
 SCOPE_NAMES = {".gitignore", ".git", "HEAD"}
 # This matches the temporary file of an edit that is being written.
 STAGED = re.compile(r"\.tandem-[0-9a-f]{16}\.tmp")
-# A file's times move in ticks, so one written just now could change again and look the same.
-FINE_TICK_NS = 20_000_000
-COARSE_TICK_NS = 2_000_000_000
 # Up to this much is copied even if git has it: that is as quick as asking, and outlasts `.git`.
 ALWAYS_COPIED_BYTES = 200 * BLOCK_BYTES
 # A larger file that the index does not vouch for is probably filtered, as by Git LFS.
@@ -420,8 +417,7 @@ class Scanner:
 
     def _read(self, path: str, status: os.stat_result, keep: bool) -> FileRecord | None:
         self._check_stop()
-        tick = FINE_TICK_NS if status.st_ctime_ns % 10_000_000 else COARSE_TICK_NS
-        ctime = status.st_ctime_ns * (1 if time.time_ns() - status.st_ctime_ns > tick else -1)
+        ctime = status.st_ctime_ns * (1 if is_settled(status.st_ctime_ns) else -1)
         known: FileRecord | None = _left_out("unreadable", status)
         snapshot = None
         with suppress(OSError, FileError), open_folder(Path(path).parent) as descriptor:
