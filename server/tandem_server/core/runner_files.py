@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from tandem_protocol.turns import ChangedFile
-from tandem_server.core.shell import commands_in
+from tandem_server.core.shell import commands_in, redirects_in
 
 _PYTHON = r"(site|user)customize\.py"
 _PYTEST = rf"{_PYTHON}|conftest\.py|\.?pytest\.(ini|toml)|pyproject\.toml|setup\.cfg|tox\.ini"
@@ -35,7 +35,6 @@ _PROGRAM = re.compile(
     r"(^|/)((pytest|unittest|tox|nox)(\.py|/__(main|init)__\.py)?|py\.test|python[\d.]*|jest|vitest"
     r"|mocha|rspec|phpunit|ctest|bats|npm|npx|pnpm|mvnw?|gradlew?)$|bin/(node|yarn|make|just|cargo|go)$"
 )
-_REDIRECT = re.compile(r">\s*[\"']?([^\s\"';&|<>()]+)")
 _WRITERS = ("tee", "chmod", "cp", "mv", "ln")
 _MANIFESTS = ("package.json", "pyproject.toml", "Cargo.toml")
 # A line of a manifest that only gives the version of the project or of a dependency.
@@ -63,7 +62,7 @@ def is_runner_setting(path: str, check_name: str) -> bool:
 
 def files_written_by(line: str) -> Iterator[str]:
     """Yields the files that a command line plainly writes, also where no snapshot looks."""
-    yield from _REDIRECT.findall(line)
+    yield from (path for path, is_written in redirects_in(line) if is_written)
     if any(writer in line for writer in _WRITERS):
         for command in commands_in(line):
             words = [word.text for word in command.words]

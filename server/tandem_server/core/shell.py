@@ -53,6 +53,10 @@ _STDIN = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 _SUBSCRIPT = re.compile(r"(?>.*?\w\[).*?(\$[({]|`)", re.DOTALL)
 _EVALUATE_NAMES = {"[", "test", "printf", "read", "let", "declare", "local", "typeset", "unset"}
 _EVALUATE_NAMES |= {"export", "readonly", "mapfile", "readarray", "getopts"}
+# The lookahead lets a `>` that is only quoted text swallow no real redirect after it.
+_REDIRECT = re.compile(
+    r"""(?<![<>])(<>?|>[>|]?)(?=[ \t]*(?:(["'])([^\s"'][^\n"']*)\2|["']?([^\s"'<>|&;()]+)))"""
+)
 
 Words = tuple[Word, ...]
 Inner = Iterator[Command | str]
@@ -241,3 +245,11 @@ def commands_in(line: str) -> list[Command]:
         pending += inner[:room]
         room = max(0, room - len(inner))
     return list(dict.fromkeys(found))
+
+
+def redirects_in(line: str) -> list[tuple[str, bool]]:
+    """Lists the files that a line seems to redirect, each with whether it is written.
+
+    This searches the text, so it also covers a line that is too long or too odd to parse.
+    """
+    return [(quoted or bare, ">" in sign) for sign, _, quoted, bare in _REDIRECT.findall(line)]

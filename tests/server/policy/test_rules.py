@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tandem_server.core.shell import redirects_in
 from tandem_server.policy.rule_files import parse_rules
 from tandem_server.policy.rules import judge, suggest_prefix
 
@@ -239,3 +240,18 @@ def test_without_rules_no_parser_is_loaded():
         "print(judge('ls', ()).decision, 'tree_sitter' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b"None False\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("sort <a >>b 2>&1", [("a", False), ("b", True)]),
+        ("echo >| a; cat <> b", [("a", True), ("b", True)]),
+        ("""echo > "my plan.md" < 'a b'""", [("my plan.md", True), ("a b", False)]),
+        ("""sh -c "echo > a" && echo "b" """, [("a", True)]),
+        ("grep '>' a > 'b'", [("b", True)]),
+        pytest.param(f"cat > a <<END\n{'x' * 70_000}\nEND", [("a", True)], id="long"),
+    ],
+)
+def test_the_files_of_redirects_are_found(line, found):
+    assert redirects_in(line) == found

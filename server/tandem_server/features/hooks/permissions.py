@@ -17,7 +17,7 @@ from tandem_protocol.items import DynamicToolCall
 from tandem_server.agent.denied_files import denied_files
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.turn import Turn
-from tandem_server.core.shell import commands_in
+from tandem_server.core.shell import commands_in, redirects_in
 from tandem_server.core.shell_parser import EXPANSION, Word
 from tandem_server.features.hooks.calls import CallView, files_reached, views_of, with_other_names
 from tandem_server.policy.guard_files import ToolRule
@@ -32,7 +32,6 @@ _READERS |= {"base64", "cp"}
 # The first operand of these is a pattern or a script.
 _SCRIPTED = {"grep", "egrep", "rg", "sed", "awk", "jq", "yq"}
 _WRITERS = {"tee", "mv", "truncate", "touch"}
-_REDIRECT = re.compile(r"(?<![<>])(<|>>?)[ \t]*[\"']?([^\s\"'<>|&;()]+)")
 
 
 class TurnPermissions(TurnPart):
@@ -123,10 +122,10 @@ def _files_in(line: str, cwd: str, home: str) -> Iterator[tuple[str, str]]:
                 access = "Edit" if writes or (name == "cp" and word is operands[-1]) else "Read"
                 for folder in {cwd, folders[-1]}:
                     yield from ((access, path) for path in _paths(word, folder, home))
-    for sign, target in _REDIRECT.findall(line):
+    for target, is_written in redirects_in(line):
         for folder in {cwd, folders[-1]}:
             for path in _paths(Word(target), folder, home):
-                yield "Read" if sign == "<" else "Edit", path
+                yield "Edit" if is_written else "Read", path
 
 
 def _paths(word: Word, cwd: str, home: str) -> Iterator[str]:
