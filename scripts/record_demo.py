@@ -37,7 +37,7 @@ async def record() -> bytes:
         )
         thread = await rig.client.start_thread(project, approval_policy="never")
         await thread.run(PROMPT)
-        ledger = (rig.home.threads / f"{thread.id}.jsonl").read_bytes()
+        ledger = rig.home.ledger(thread.id).read_bytes()
         return ledger.replace(bytes(project), b"/shipping")
 
 

@@ -1,8 +1,9 @@
 """Names the places that a daemon and its clients share: the files of a Tandem home, and git."""
 
 import fcntl
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -97,6 +98,19 @@ class Home:
     @property
     def threads(self) -> Path:
         return self.root / "threads"
+
+    def ledger(self, thread_id: str) -> Path:
+        return self.threads / f"{thread_id}.jsonl"
+
+    def ledger_sizes(self) -> dict[str, int]:
+        """Returns the size of each thread's ledger, by the thread's id."""
+        sizes = {}
+        with suppress(FileNotFoundError), os.scandir(self.threads) as files:
+            for file in files:
+                with suppress(FileNotFoundError):  # It may be deleted meanwhile.
+                    if file.name.endswith(".jsonl") and file.is_file():
+                        sizes[file.name.removesuffix(".jsonl")] = file.stat().st_size
+        return sizes
 
     @property
     def index(self) -> Path:

@@ -1,7 +1,6 @@
 """Keeps facts that are derived from all ledgers in a database, which is rebuilt if it is lost."""
 
 import logging
-import os
 import re
 import sqlite3
 import threading
@@ -48,18 +47,16 @@ class DerivedDatabase:
     def catch_up(self, db: sqlite3.Connection) -> list[str]:
         """Reads again each ledger that has changed. Returns the threads whose ledgers are gone."""
         known = dict(db.execute("SELECT thread, size FROM ledgers"))
-        with suppress(FileNotFoundError), os.scandir(self._home.threads) as files:
-            for file in files:
-                thread_id, suffix = os.path.splitext(file.name)
-                if suffix == ".jsonl":
-                    self.read(db, thread_id, known.pop(thread_id, None))
+        for thread_id, size in self._home.ledger_sizes().items():
+            if size != (known_size := known.pop(thread_id, None)):
+                self.read(db, thread_id, known_size)
         return list(known)
 
     def read(self, db: sqlite3.Connection, thread_id: str, known_size: int | None) -> None:
-        path = f"{self._home.threads}/{thread_id}.jsonl"
+        path = self._home.ledger(thread_id)
         with suppress(FileNotFoundError, IsADirectoryError):
-            if (size := os.stat(path).st_size) != known_size:
-                with open(path, "rb") as lines:
+            if (size := path.stat().st_size) != known_size:
+                with path.open("rb") as lines:
                     self.derive(db, thread_id, lines)
                 db.execute("REPLACE INTO ledgers VALUES (?, ?)", [thread_id, size])
 

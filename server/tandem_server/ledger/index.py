@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import logging
-import os
 import sqlite3
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -325,7 +324,7 @@ class Index:
             if indexed > state.seq:  # The ledger has lost its end since.
                 await self._remove(db, [state.id])
                 indexed = 0
-            if (path := self._home.threads / f"{state.id}.jsonl").exists():
+            if (path := self._home.ledger(state.id)).exists():
                 # No await between reading the size and the state, which a running turn changes.
                 await self._store(db, [_rows(state, indexed, path.stat().st_size)])
 
@@ -365,13 +364,11 @@ class Index:
 
     def _ledger_sizes(self) -> dict[str, int]:
         self._home.threads.mkdir(mode=0o700, exist_ok=True)
-        with os.scandir(self._home.threads) as files:
-            ledgers = [file for file in files if file.name.endswith(".jsonl") and file.is_file()]
-        return {file.name.removesuffix(".jsonl"): file.stat().st_size for file in ledgers}
+        return self._home.ledger_sizes()
 
     def _replay(self, sizes: list[tuple[str, int]]) -> Iterator[Rows]:
         for thread_id, size in sizes:
-            path = self._home.threads / f"{thread_id}.jsonl"
+            path = self._home.ledger(thread_id)
             try:
                 if folded := self._cache.fold(path, size):
                     state = folded.state

@@ -156,7 +156,7 @@ class Tokens:
             roots = tuple(map(os.path.realpath, request.roots)) or None
             cap = request.max_sandbox or "workspace-write"
             return Principal(name=name, role=role, max_sandbox=cap, roots=roots)
-        if not os.path.isfile(self._home.threads / f"{thread_id}.jsonl"):
+        if not os.path.isfile(self._home.ledger(thread_id or "")):
             raise TandemError(f"There is no stored thread {thread_id}. See `tandem threads`.")
         return Principal(
             name=name,

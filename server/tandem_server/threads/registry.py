@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from tandem_protocol import events as ev
@@ -67,9 +66,6 @@ class Registry:
             names += [*(tool.name for tool in feature.tools), *feature.other_tool_names]
         return tuple(names)
 
-    def path_of(self, thread_id: str) -> Path:
-        return self.services.home.threads / f"{thread_id}.jsonl"
-
     @asynccontextmanager
     async def using(self, thread_id: str) -> AsyncIterator[LiveThread]:
         """Loads the thread if need be, and keeps it loaded."""
@@ -84,7 +80,7 @@ class Registry:
             self._changed(thread)
 
     async def create(self, header: r.ThreadCreated, *, ephemeral: bool = False) -> None:
-        path = None if ephemeral else self.path_of(header.id)
+        path = None if ephemeral else self.services.home.ledger(header.id)
         self._adopt(await asyncio.to_thread(Ledger.create, path, header))
 
     async def copy(
@@ -104,7 +100,7 @@ class Registry:
         header = source.state.header.model_copy(
             update={"id": new_id, "forked_from": source.id, "parent": None, "format": r.FORMAT}
         )
-        target = None if ephemeral else self.path_of(new_id)
+        target = None if ephemeral else self.services.home.ledger(new_id)
         copy = partial(copy_ledger, self.cache, path, source.ledger.size, header, target)
         self._adopt(await asyncio.to_thread(copy, finished, unfinished, edit))
 
@@ -161,7 +157,7 @@ class Registry:
         )
         if not THREAD_ID.fullmatch(thread_id):
             raise missing
-        path = self.path_of(thread_id)
+        path = self.services.home.ledger(thread_id)
         try:
             ledger = await asyncio.to_thread(Ledger.open, path, self.cache)
         except FileNotFoundError:

@@ -95,7 +95,7 @@ class Run:
         return Home(self.folder / "home")
 
     def ledger(self, attempt: Attempt) -> Path | None:
-        return self.home.threads / f"{attempt.thread_id}.jsonl" if attempt.thread_id else None
+        return self.home.ledger(attempt.thread_id) if attempt.thread_id else None
 
     def save_plan(self) -> None:
         content = self.plan.model_dump_json(indent=2) + "\n"

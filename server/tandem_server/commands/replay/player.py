@@ -208,7 +208,7 @@ async def replay(ledger: Path, options: Options) -> ReplayResult:
         as_agent = thread
         if any(map(is_task, turns.values())):
             as_agent = await stack.enter_async_context(joined_as_agent(rig, thread))
-        with (rig.home.threads / f"{thread.id}.jsonl").open("rb") as lines:
+        with rig.home.ledger(thread.id).open("rb") as lines:
             comparison = Comparison(root, str(copy), options.exit_codes_only)
             player = _Player(rig, thread, lines, comparison, options.past_first)
             for record in contents.records:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tandem_protocol.home import Home
 from tandem_protocol.items import Sender
+from tandem_protocol.kinds import KINDS
 from tandem_protocol.methods import blame as m
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.config_files import home_config
@@ -75,7 +76,7 @@ def _requests(ledger: Path) -> dict[str, tuple[Sender, str]]:
                 case r.GoalChanged() if record.goal:
                     objective = record.goal.objective
                 case r.TurnQueued():
-                    other = objective if record.kind == "goal" else record.note or ""
+                    other = objective if KINDS[record.kind].works_on_goal else record.note or ""
                     prompt = record.message.text if record.message else other
                     found[record.turn] = proposed.get(record.proposal, (record.sender, prompt))
                 case r.Proposed() if record.turn in found:
@@ -140,7 +141,7 @@ class BlameFeature(Feature):
 
     def _authors(self, writes: Iterable[Write]) -> tuple[list[m.Author], dict[Write | None, int]]:
         """Describes the turns behind these writes, and gives each write's place in that list."""
-        requests = lru_cache(None)(lambda id: _requests(self._home.threads / f"{id}.jsonl"))
+        requests = lru_cache(None)(lambda id: _requests(self._home.ledger(id)))
         authors: list[m.Author] = []
         places: dict[tuple[str, str | None, str], int] = {}
         numbers: dict[Write | None, int] = {}

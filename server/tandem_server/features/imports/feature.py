@@ -62,7 +62,7 @@ def _conversations(
                 warnings += file.warnings
                 continue
             thread_id = thread_id_of(agent, start)
-            present = (ledger := home.threads / f"{thread_id}.jsonl").exists()
+            present = (ledger := home.ledger(thread_id)).exists()
             if present and path.stat().st_mtime > ledger.stat().st_mtime:
                 warnings.append(
                     f"{path} has changed since it was imported. To import it anew, first run "
@@ -132,7 +132,7 @@ def _import_conversation(caller: Caller, item: m.Importable) -> m.Imported:
         titles = [start] if isinstance(start, s.Title) else titles
     if not isinstance(start, s.Start) or thread_id_of(item.agent, start) != item.name:
         raise NotFound(f"{item.path} does not hold that conversation. {GONE}")
-    if (path := home.threads / f"{item.name}.jsonl").exists():
+    if (path := home.ledger(item.name)).exists():
         return m.Imported(added=False)
     cwd, secrets = _folder_of(start), Secrets()
     secrets.provider_keys = caller.daemon.services.catalog.keys.known_secrets

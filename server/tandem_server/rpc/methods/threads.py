@@ -262,7 +262,9 @@ async def list_threads(caller: Caller, request: m.ThreadList) -> m.Threads:
     return m.Threads(
         excerpts=excerpts,
         data=[
-            views.listed(row, threads.path_of(row.id), principal, threads.live.get(row.id))
+            views.listed(
+                row, caller.daemon.home.ledger(row.id), principal, threads.live.get(row.id)
+            )
             for row in page
         ],
         next_cursor=f"{page[-1].updated_ms}:{page[-1].id}" if len(found) > size else None,
