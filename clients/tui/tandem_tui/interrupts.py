@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from tandem_protocol.events import TurnCompleted, TurnStarted
 from tandem_protocol.methods.threads import ProcessList, ProcessStop
-from tandem_protocol.text import shorten
+from tandem_protocol.text import first_few, shorten
 from tandem_protocol.threads import BackgroundProcess
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, LiveThread, RpcError
 from tandem_sdk.display import counted, one_line
 from tandem_tui.dialogs import pick
 from tandem_tui.session import Listener, Session
-from tandem_tui.text.phrases import first_few, typed_text
+from tandem_tui.text.phrases import typed_text
 from tandem_tui.widgets.controls import Entry
 
 NAMED_COMMANDS = 3

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from tandem_protocol.items import MCP_PREFIX, CommandExecution, DynamicToolCall, FileChange
-from tandem_protocol.text import shorten
+from tandem_protocol.text import first_few, shorten
 from tandem_protocol.turns import CheckRun, Evidence
 from tandem_server.core.check_commands import (
     CheckCommand,
@@ -57,7 +57,9 @@ def evidence_of(turn: TurnState) -> Evidence | None:
         "changed tests": [path for path in changed if path not in runners],
         "removed tests": removed,
     }
-    test_changes = DOT.join(f"{what}: {_listed(paths)}" for what, paths in named.items() if paths)
+    test_changes = DOT.join(
+        f"{what}: {first_few(paths, MAX_NAMED)}" for what, paths in named.items() if paths
+    )
 
     outcomes = {(run.kind, run.outcome) for run in runs if run.current}
     status: Literal["passed", "failed", "untested"] = "untested"
@@ -238,7 +240,7 @@ def _changes(turn: TurnState) -> Iterator[float]:
 def _verdict(runs: list[CheckRun]) -> str:
     def names(outcome: str, current: bool = True) -> str:
         chosen = (run.name for run in runs if (run.outcome, run.current) == (outcome, current))
-        return _listed(list(dict.fromkeys(chosen)))
+        return first_few(list(dict.fromkeys(chosen)), MAX_NAMED)
 
     known = [f"{names(each)} {each}" for each in ("failed", "passed") if names(each)]
     phrases = [f"{', '.join(known)} after the last edit"] if known else []
@@ -249,8 +251,3 @@ def _verdict(runs: list[CheckRun]) -> str:
         before = [f" ({r.name} {r.outcome} before it)" for r in earlier if r.outcome != "unknown"]
         phrases.append("not tested since the last edit" + "".join(before))
     return DOT.join(phrases)
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more

@@ -4,6 +4,7 @@ import time
 
 from tandem_protocol.goals import Goal
 from tandem_protocol.items import CommandExecution, FileChange, UserMessage
+from tandem_protocol.text import first_few
 from tandem_protocol.threads import ThreadSettings
 from tandem_protocol.turns import Tokens, Turn, TurnAuthority
 from tandem_protocol.vocabulary import POLICY_WORDS, SANDBOX_WORDS
@@ -17,12 +18,6 @@ PREVIEW_CHARS = 300
 def dotted(*facts: str | None) -> str:
     """Joins the facts that are not empty, with a dot between each two."""
     return DOT.join(filter(None, facts))
-
-
-def first_few(names: list[str], most: int, separator: str = ", ") -> str:
-    """Joins the first `most` names, and counts the others."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return separator.join(names[:most]) + more
 
 
 def amount(number: int) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 import orjson
 
 from tandem_protocol.goals import Goal
+from tandem_protocol.text import first_few
 from tandem_server.agent.turn import Turn
 from tandem_server.core.check_commands import checks_in, is_test, may_write
 from tandem_server.core.errors import TandemError
@@ -177,11 +178,11 @@ def objection(state: ThreadState) -> str:
     """Returns why the thread's goal cannot be met, whatever its check says, or "" if it can."""
     changes = latest.changes if (latest := _latest(state)) else {}
     if paths := [path for path, each in changes.items() if each.judges and each.was]:
-        return f"The check does not count, since the model changed what it runs: {_listed(paths)}."
+        named = first_few(paths, MAX_SHOWN)
+        return f"The check does not count, since the model changed what it runs: {named}."
     if state.goal and not state.goal.allow_test_removal and (lost := lost_tests(changes)):
-        return (
-            f"The goal is not met while tests are gone: the model {_listed(lost)}. {HOW_TO_ALLOW}"
-        )
+        named = first_few(lost, MAX_SHOWN)
+        return f"The goal is not met while tests are gone: the model {named}. {HOW_TO_ALLOW}"
     return ""
 
 
@@ -193,7 +194,7 @@ def summary(state: ThreadState) -> str:
             groups["changed" if each.now else "deleted"].append(path)
         elif not each.was and (each.judges or Path(path).name == "conftest.py"):
             groups["added"].append(path)
-    told = (f"{verb} {_listed(paths)}" for verb, paths in groups.items() if paths)
+    told = (f"{verb} {first_few(paths, MAX_SHOWN)}" for verb, paths in groups.items() if paths)
     others = f"Of the tests and the check's files, the model {'; '.join(told)}."
     return " ".join(filter(None, [objection(state), others if any(groups.values()) else ""]))
 
@@ -220,8 +221,3 @@ def _tests_in(root: str) -> Iterator[str]:
             path = os.path.join(inner, name)
             if (of_tests or is_test(name) or is_listed(path)) and path.isprintable():
                 yield path
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MAX_SHOWN:,} more" if len(names) > MAX_SHOWN else ""
-    return ", ".join(names[:MAX_SHOWN]) + more

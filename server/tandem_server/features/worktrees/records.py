@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from tandem_protocol.files import sync_path
 from tandem_protocol.home import Home
+from tandem_protocol.text import first_few
 from tandem_server.core.checkpoints import FileEntry
 from tandem_server.core.conversation import Stored
 from tandem_server.core.errors import NotFound, TandemError
@@ -180,5 +181,4 @@ class Applied:
 
 def first_rows(rows: Sequence[str]) -> str:
     """Joins the first few rows, and counts the rest."""
-    more = f" and {len(rows) - SHOWN_ROWS:,} more" if len(rows) > SHOWN_ROWS else ""
-    return printable(", ".join(rows[:SHOWN_ROWS])) + more
+    return printable(first_few(rows, SHOWN_ROWS))

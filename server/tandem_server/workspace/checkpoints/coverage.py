@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tandem_protocol.text import first_few
 from tandem_server.core.globs import parse_rules
 from tandem_server.workspace.files import MAX_STORED_BYTES
 from tandem_server.workspace.text import printable
@@ -96,8 +97,7 @@ def ignored_to_copy(sizes: Mapping[str, int], budget: int) -> set[str]:
 def format_paths(paths: Iterable[str], root: str) -> str:
     """Names the first few paths, relative to `root`, and counts the rest."""
     names = [path.removeprefix(f"{root}/") for path in sorted(paths)]
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return printable(", ".join(names[:NAMES_SHOWN])) + more
+    return printable(first_few(names, NAMES_SHOWN))
 
 
 def with_reasons(reasons: Mapping[str, str], root: str) -> str:
