@@ -45,17 +45,22 @@ class KindTraits:
     is_notice: bool = False
     # It is a person's own command, which is shown in place of a prompt.
     is_command: bool = False
+    # The kinds of injected text that quote what its sender wrote.
+    quotes_sender: tuple[str, ...] = ()
 
 
 KINDS: Mapping[TurnKind, KindTraits] = {
-    "message": KindTraits(converses=True, can_be_widened=True, is_prompt=True),
-    "review": KindTraits(converses=True, read_only=True),
+    "message": KindTraits(
+        converses=True, can_be_widened=True, is_prompt=True, quotes_sender=("format",)
+    ),
+    "review": KindTraits(converses=True, read_only=True, quotes_sender=("review",)),
     "goal": KindTraits(
         converses=True,
         has_priority=False,
         survives_restart=False,
         can_be_widened=True,
         works_on_goal=True,
+        quotes_sender=("goal", "check"),
     ),
     "subagent": KindTraits(converses=True, spawned=True),
     "proposal": KindTraits(runs_reviewed_call=True),

@@ -13,7 +13,7 @@ from tandem_server.core.conversation import new_id
 from tandem_server.core.errors import TandemError
 from tandem_server.ledger import records as r
 from tandem_server.rpc.daemon import Caller
-from tandem_server.rpc.params import turn_request
+from tandem_server.rpc.params import READ_ONLY_SETTINGS, turn_request
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads import admission
 from tandem_server.threads.feature import Feature, Handler, Run
@@ -53,7 +53,7 @@ async def run_review(turn: Turn) -> None:
     entered = ReviewMode(type="enteredReviewMode", id=new_id(), review=subject)
     turn.ledger.record(r.ItemShown(turn=turn.id, item=entered))
     brief = BRIEF.format(subject=subject, how=how)
-    turn.ledger.record(r.Injected(turn=turn.id, kind="review", text=brief))
+    turn.tell("review", brief)
     try:
         await run_turn(turn)
     finally:
@@ -64,8 +64,7 @@ async def run_review(turn: Turn) -> None:
 
 async def start_review(caller: Caller, request: m.ReviewStart, thread: LiveThread) -> m.Review:
     describe_review(request.target)
-    settings = {"sandbox_mode": "read-only", "approval_policy": "never"}
-    queued = turn_request(caller, kind="review", review=request.target, settings=settings)
+    queued = turn_request(caller, kind="review", review=request.target, settings=READ_ONLY_SETTINGS)
     turn = await admission.admit(thread, caller, queued)
     return m.Review(turn=turn.view, review_thread_id=thread.id)
 

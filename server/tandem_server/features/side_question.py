@@ -11,7 +11,7 @@ from tandem_server.core.conversation import new_thread_id
 from tandem_server.core.errors import TandemError
 from tandem_server.ledger import records as r
 from tandem_server.rpc.daemon import Caller
-from tandem_server.rpc.params import turn_request
+from tandem_server.rpc.params import READ_ONLY_SETTINGS, turn_request
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads import admission
 from tandem_server.threads.feature import Feature, Handler
@@ -66,9 +66,8 @@ async def ask(caller: Caller, request: m.SideQuestion, source: LiveThread) -> m.
         source, copy_id := new_thread_id(), finished, unfinished, edit, ephemeral=True
     )
     async with threads.using(copy_id) as thread:
-        settings = {"sandbox_mode": "read-only", "approval_policy": "never"}
         queued = turn_request(
-            caller, side_question=True, settings=settings, cancel_on_disconnect=True
+            caller, side_question=True, settings=READ_ONLY_SETTINGS, cancel_on_disconnect=True
         )
         turn = await admission.admit(thread, caller, queued, [TextInput(text=request.question)])
         try:

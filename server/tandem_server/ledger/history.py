@@ -34,8 +34,6 @@ NO_IMAGE = "\n[An image was left out here, since the model does not take it.]"
 WORKSPACE_KEY = "workspace"
 INSTRUCTION_KINDS = {"command", "format", "goal", "included", "review", "skill"}
 
-# By kind of turn, the kinds of injected text that quote what the turn's sender wrote.
-SENDERS_WORDS = {"goal": ("goal", "check"), "review": ("review",), "message": ("format",)}
 TASK_NOTE = Message(marked("note", "Other agents' read-only tasks ran here. They are not shown."))
 # A task sees as much of the newest conversation as fits in this many characters.
 SHARED_HISTORY_CHARS = 48_000
@@ -162,7 +160,7 @@ def _without_images(entry: Entry) -> Entry:
 def _as_script(turn: TurnState, record: r.Injected) -> Message | None:
     """Marks the text that repeats a token's own words, which would else pass for the person's."""
     request = turn.request
-    if request and request.marks_sender and record.kind in SENDERS_WORDS.get(request.kind, ()):
+    if request and request.marks_sender and record.kind in turn.traits.quotes_sender:
         return Message(marked("script", record.text, sender=request.sender.name))
     return None
 

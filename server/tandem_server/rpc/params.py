@@ -8,7 +8,7 @@ from typing import Any
 
 from tandem_protocol.methods.threads import Choices
 from tandem_protocol.methods.turns import TurnChoices
-from tandem_protocol.vocabulary import SandboxMode
+from tandem_protocol.threads import POLICY_TYPES, PROFILES
 from tandem_server.agent.setup import Setup, load_setup
 from tandem_server.core.config_files import Values, home_config, override_layer
 from tandem_server.core.conversation import new_id
@@ -20,11 +20,9 @@ from tandem_server.policy.trust import Project, find_project
 from tandem_server.rpc.daemon import Caller
 from tandem_server.threads.live import LiveThread
 
-PERMISSIONS: dict[str, SandboxMode] = {
-    ":read-only": "read-only",
-    ":workspace": "workspace-write",
-    ":danger-full-access": "danger-full-access",
-}
+PERMISSIONS = {PROFILES[policy]: mode for mode, policy in POLICY_TYPES.items()}
+# The settings of a turn that can neither write nor ask to.
+READ_ONLY_SETTINGS = {"sandbox_mode": "read-only", "approval_policy": "never"}
 
 
 @dataclass(frozen=True)
