@@ -32,6 +32,8 @@ from tandem_server.workspace.paths import Workspace
 DEFAULT_OUTPUT_TOKENS = 10_000
 MAX_OUTPUT_TOKENS = 25_000
 MAX_WAIT_MS = 600_000
+# Begins the result of a command that has not ended.
+STILL_RUNNING = "Still running"
 HOW_TO_WAIT = (
     "you will be told when it ends. To wait for that, call write_stdin with yield_time_ms up to "
     f"{MAX_WAIT_MS}."
@@ -170,7 +172,7 @@ def report(turn: Turn, terminal: Terminal, tokens: int, preface: str = "") -> To
     body = f"Output:\n{output}" if output else "No output."
     if process.exit_code is None:
         turn.terminals.awaited[terminal] = "command"
-        head = f"Still running, with session_id {terminal.id}; {HOW_TO_WAIT}"
+        head = f"{STILL_RUNNING}, with session_id {terminal.id}; {HOW_TO_WAIT}"
         return ToolOutput(ToolResult(text=f"{preface}{head}\n{body}"), terminal.id, stdout=output)
     turn.terminals.forget(terminal)
     head = f"Exit code {process.exit_code}, after {process.duration_ms / 1000:.1f} s."

@@ -12,12 +12,12 @@ import orjson
 
 from tandem_protocol.turns import Budget, BudgetUnit
 from tandem_server.agent.aliases import canonical
+from tandem_server.agent.commands import STILL_RUNNING
 from tandem_server.agent.tool import Arguments, Toolbox
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.core.errors import ConfigError, TandemError, TurnStopped
 from tandem_server.core.text import without_volatile
-from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import now_ms
 from tandem_server.ledger.turn_state import TurnState
 
@@ -30,7 +30,6 @@ REPEAT_NOTE = (
 )
 # They do not change what a call does.
 INCIDENTAL_ARGUMENTS = ("yield_time_ms", "justification", "description", "explanation")
-STILL_RUNNING = "Still running"
 SLEEP = re.compile(r"\bsleep \d")
 
 
@@ -150,7 +149,7 @@ class Repeats:
             )
         if self._stale_steps == NOTE_AFTER_STEPS:
             turn.warn("The model is repeating itself, and was told so.")
-            turn.ledger.record(r.Injected(turn=turn.id, kind="note", text=REPEAT_NOTE))
+            turn.tell("note", REPEAT_NOTE)
 
     def _waits(self, name: str, arguments: Arguments, result: ToolResult) -> bool:
         """Returns True if the call waited on a live process, by polling it or by sleeping beside

@@ -3,6 +3,7 @@
 import re
 from html import escape
 
+_FROM_A_SCRIPT = re.compile(r"<tandem:script [^\n]*\n(.*)\n</tandem:script>", re.DOTALL)
 _LOOKALIKE = re.compile(r"<(?=[\W_]{0,20}tandem\W{0,20}:)", re.IGNORECASE)
 # Every mark that Tandem leaves where it shortens a text. Next to one, part of a secret is masked.
 CUT_MARK = re.compile(
@@ -22,6 +23,13 @@ def marked(kind: str, text: str, **attributes: str) -> str:
     """Puts text that is not the user's own between markers that the text cannot close."""
     pairs = "".join(f' {k}="{escape(" ".join(v.split()))}"' for k, v in attributes.items())
     return f"<tandem:{kind}{pairs}>\n{escape_markers(text).strip()}\n</tandem:{kind}>"
+
+
+def senders_own_text(message: str) -> str:
+    """Returns what a person or a script wrote in a message. Another agent's words give nothing."""
+    if script := _FROM_A_SCRIPT.match(message):
+        return script[1]
+    return "" if message.startswith("<tandem:") else message
 
 
 def escape_unprintable(text: str) -> str:

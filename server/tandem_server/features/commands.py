@@ -19,6 +19,7 @@ from tandem_server.agent.slash import SlashCommand, Template
 from tandem_server.agent.turn import Turn
 from tandem_server.core.errors import Forbidden
 from tandem_server.core.front_matter import Markdown
+from tandem_server.core.text import senders_own_text
 from tandem_server.policy.access import may_use
 from tandem_server.policy.locations import COMMAND_FOLDERS
 from tandem_server.rpc.daemon import Caller
@@ -30,7 +31,6 @@ from tandem_server.threads.registry import Registry
 
 MAX_DESCRIPTION_CHARS = 200
 _CALL = re.compile(rf"/(?:{m.CUSTOM_PREFIX})?({NAME.pattern})(?:\s+(.*))?", re.DOTALL)
-_FROM_A_SCRIPT = re.compile(r"<tandem:script [^\n]*\n(.*)\n</tandem:script>", re.DOTALL)
 _UNUSED_KEYS = (
     "allowed-tools",
     "disallowed-tools",
@@ -77,8 +77,7 @@ class TurnCommands(TurnPart):
         while self._seen < len(messages := self._turn.state.sender_messages):
             text = messages[self._seen].text
             self._seen += 1
-            script = _FROM_A_SCRIPT.fullmatch(text)
-            if call := _CALL.fullmatch(script[1] if script else text):
+            if call := _CALL.fullmatch(senders_own_text(text)):
                 await self._expand(call[1], (call[2] or "").strip())
 
     async def before_end(self) -> None:

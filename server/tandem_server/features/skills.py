@@ -24,7 +24,7 @@ from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.front_matter import CODE, BrokenFile, Markdown
-from tandem_server.core.text import marked
+from tandem_server.core.text import marked, senders_own_text
 from tandem_server.policy.trust import Project
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import setup_near
@@ -212,10 +212,7 @@ class TurnSkills(TurnPart):
 
     async def before_step(self) -> None:
         """Sends the skills that the sender names as `$name`. Another agent's words name none."""
-        texts = (each.text for each in self._turn.state.sender_messages)
-        words = (
-            t for t in texts if t.startswith("<tandem:script ") or not t.startswith("<tandem:")
-        )
+        words = (senders_own_text(each.text) for each in self._turn.state.sender_messages)
         for skill in mentioned("\n".join(words), self._skills):
             if skill.name not in self._sent:
                 self._sent.add(skill.name)
