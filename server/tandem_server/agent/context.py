@@ -128,4 +128,4 @@ async def send_included(turn: Turn) -> None:
             text = f"From {(sender.peer or sender).name}:\n{task.request.message.text}"
             if task.view.answer:
                 text += f"\n\nThe answer that it got:\n{task.view.answer}"
-            turn.ledger.record(r.Injected(turn=turn.id, kind="included", text=text))
+            turn.tell("included", text)

@@ -59,7 +59,7 @@ async def run_goal_turn(turn: Turn) -> None:
     condition = WITH_CHECK.format(check=goal.check) if goal.check else WITHOUT_CHECK
     condition += MAY_REMOVE if goal.allow_test_removal else ""
     brief = f"Work toward this goal:\n{goal.objective}\n\n{condition}"
-    turn.ledger.record(r.Injected(turn=turn.id, kind="goal", text=brief))
+    turn.tell("goal", brief)
     turn.spending.usd += goal.cost_usd or 0
     files, may_go_on = CheckFiles(turn, goal), True
     while True:
@@ -75,7 +75,7 @@ async def run_goal_turn(turn: Turn) -> None:
         if reason := objection(turn.ledger.state):
             met = False
             turn.warn(reason)
-            turn.ledger.record(r.Injected(turn=turn.id, kind="note", text=f"{reason} {RESTORE}"))
+            turn.tell("note", f"{reason} {RESTORE}")
         # Nothing is awaited from here to the turn's end, so no steer can come in unnoticed.
         steered = any(message in turn.state.unseen for message in turn.state.sender_messages)
         if not (steered and may_go_on):
@@ -120,7 +120,7 @@ async def _check(turn: Turn, check: str, gates: r.Gates) -> bool:
             await turn.terminals.stop(terminal.id)
     preface = f"Stopped after {timeout_s:g} s (goals.check_timeout_s). " if late else ""
     report = commands.report(turn, terminal, SHOWN_OUTPUT_TOKENS, preface).result.text
-    turn.ledger.record(r.Injected(turn=turn.id, kind="check", text=f"$ {check}\n{report}"))
+    turn.tell("check", f"$ {check}\n{report}")
     return process.exit_code == 0 and not late
 
 
