@@ -11,10 +11,11 @@ from tandem_protocol.items import ContextCompaction, FileChange
 from tandem_protocol.threads import BackgroundProcess
 from tandem_server.agent import sizing
 from tandem_server.agent.context import send_overview
+from tandem_server.agent.drafts import discard_draft, show_draft
 from tandem_server.agent.limits import require_budget
-from tandem_server.agent.prompt import BASE_INSTRUCTIONS, record_request
+from tandem_server.agent.prompt import BASE_INSTRUCTIONS
 from tandem_server.agent.replies import writes_call
-from tandem_server.agent.request import Fallbacks, discard_draft, send_request, show_draft
+from tandem_server.agent.request import Fallbacks, record_request, send_request
 from tandem_server.agent.tool import listed_specs
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import (

@@ -13,10 +13,11 @@ from tandem_server.agent.context import (
     send_situation,
 )
 from tandem_server.agent.dispatch import dispatch
+from tandem_server.agent.drafts import StreamedReply
 from tandem_server.agent.limits import Repeats, require_budget
-from tandem_server.agent.prompt import record_request
-from tandem_server.agent.replies import Flaw, OutputSchema, Retries, flaw_of
-from tandem_server.agent.request import Fallbacks, StreamedReply, send_request
+from tandem_server.agent.output_schema import OutputSchema
+from tandem_server.agent.replies import Flaw, Retries, flaw_of
+from tandem_server.agent.request import Fallbacks, record_request, send_request
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import ToolCall
 from tandem_server.core.errors import TurnStopped
@@ -124,7 +125,7 @@ class Sampler:
                 if reply.stop == "window":
                     await self._compactor.compact_after_overflow()
                 else:
-                    turn.ledger.record(r.Injected(turn=turn.id, kind="note", text=flaw.note))
+                    turn.tell("note", flaw.note)
         except asyncio.CancelledError:
             drafts.keep()
             raise

@@ -1,24 +1,19 @@
 """Builds a request's three parts from the ledger alone, so that any request can be rebuilt.
 
 The base instructions are the same for every thread, and nothing is ever appended to them.
+`tandem trace` rebuilds requests too, so this imports nothing that runs a turn.
 """
 
-import hashlib
 from collections.abc import Sequence
 
-import orjson
-
 from tandem_protocol.methods.threads import Context
-from tandem_server.agent.body import request_body
-from tandem_server.agent.limits import require_money
-from tandem_server.agent.sizing import base_parts, breakdown, compaction_limit, estimate
-from tandem_server.agent.tool import listed_specs
-from tandem_server.agent.turn import Turn
+from tandem_server.agent.sizing import base_parts, breakdown, compaction_limit, estimate, fit
 from tandem_server.core.config import Config
-from tandem_server.core.conversation import ToolSpec
+from tandem_server.core.conversation import Entry, Message, Prompt, ToolSpec
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.state import ThreadState
+from tandem_server.models.request import encode_request
 
 BASE_INSTRUCTIONS = """\
 You are Tandem, a coding agent working in a person's project through tools. People, scripts and \
@@ -79,35 +74,6 @@ can already see in a diff.
 """
 
 
-def _record_prompt(turn: Turn) -> str:
-    specs = listed_specs(turn.tools.values())
-    content = orjson.dumps([BASE_INSTRUCTIONS, [vars(spec) for spec in specs]])
-    digest = hashlib.sha256(content).hexdigest()[:12]
-    if digest not in turn.ledger.state.prompts:
-        turn.ledger.record(r.PromptSet(hash=digest, instructions=BASE_INSTRUCTIONS, tools=specs))
-    return digest
-
-
-def record_request(
-    turn: Turn, summary_request: str | None = None, summary_tokens: int | None = None
-) -> bytes:
-    """Puts the next request on record, and returns its body."""
-    require_money(turn)
-    turn.prompt_hash = turn.prompt_hash or _record_prompt(turn)
-    record = r.ModelRequested(
-        turn=turn.id,
-        prompt=turn.prompt_hash,
-        choice=turn.target.choice,
-        sha256="",
-        summary_request=summary_request,
-        summary_tokens=summary_tokens,
-    )
-    body = request_body(turn.ledger.state, record)
-    record.sha256 = hashlib.sha256(body).hexdigest()
-    turn.ledger.record(record)
-    return body
-
-
 def measure_context(state: ThreadState, config: Config, tools: Sequence[ToolSpec]) -> Context:
     """Measures a person's next request.
 
@@ -121,3 +87,24 @@ def measure_context(state: ThreadState, config: Config, tools: Sequence[ToolSpec
     window = config.model_context_window or state.context_window
     limit = compaction_limit(config, window)
     return Context(parts=parts, total=sum(parts.values()), window=window, compact_at=limit)
+
+
+def request_history(state: ThreadState, record: r.ModelRequested) -> list[Entry]:
+    """Returns a request's history. `state` is the fold of all records before this one."""
+    turn = state.turns[record.turn]
+    history = history_of(state, turn)
+    if record.summary_request is None:
+        history += turn.unseen
+    else:
+        if record.summary_tokens is not None:
+            history = fit(history, record.summary_tokens)
+        history.append(Message(record.summary_request))
+    return history
+
+
+def request_body(state: ThreadState, record: r.ModelRequested) -> bytes:
+    """Returns the bytes that are sent. `state` is as for `request_history`."""
+    history = request_history(state, record)
+    base = state.prompts[record.prompt]
+    prompt = Prompt(base.instructions, base.tools, history, state.header.cache_key)
+    return encode_request(record.choice, prompt)

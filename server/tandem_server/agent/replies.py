@@ -1,4 +1,4 @@
-"""Judges a model's reply: whether it is whole, and whether it fits the sender's JSON Schema.
+"""Judges whether a model's reply is whole, or was cut off, refused or left empty.
 
 A reply may also hold a tool call written as text, where it cannot run. Open models do that when
 their server does not parse their format. An answer may quote a call too, so its place counts: a
@@ -8,22 +8,12 @@ real call opens or ends the reply, and nothing presents it as an example.
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
-
-import orjson
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from tandem_protocol.vocabulary import StopCause
 from tandem_server.agent.aliases import own_name
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import Text, ToolCall
-from tandem_server.core.errors import TandemError, TurnStopped
-from tandem_server.core.limits import cpu_limit
-from tandem_server.ledger import records as r
+from tandem_server.core.errors import TurnStopped
 from tandem_server.models.events import Finished
 
 # How often in a row the model is asked again, by what the turn would fail of.
@@ -68,12 +58,6 @@ EXAMPLE = re.compile(
     re.IGNORECASE,
 )
 LEAD_IN_CHARS = 200
-
-MAX_CORRECTIONS = 2
-MAX_SCHEMA_BYTES = 64 << 10
-MAX_CPU_S = 1
-TOO_SLOW = f"outputSchema takes over {MAX_CPU_S} s to check. Simplify its patterns and references."
-Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -197,61 +181,3 @@ def _bare_call(text: str, tools: Collection[str]) -> re.Pattern[str]:
         rf"|^<{name}(?:>\s*[<{{]| \w+=)|^\*\*\* Begin Patch$",
         re.MULTILINE,
     )
-
-
-def require_valid_schema(schema: Schema) -> None:
-    if len(orjson.dumps(schema)) > MAX_SCHEMA_BYTES:
-        raise TandemError("outputSchema is over 64 KiB. Send a smaller one.")
-    try:
-        with cpu_limit(MAX_CPU_S, TOO_SLOW):
-            validator_for(schema, Draft202012Validator).check_schema(schema)
-    except (SchemaError, TypeError) as error:
-        problem = error.message if isinstance(error, SchemaError) else error
-        raise TandemError(f"outputSchema is not a valid JSON Schema: {problem}") from error
-
-
-class OutputSchema:
-    """Holds the final answer to the sender's JSON Schema.
-
-    It asks and then checks, so it works with every provider.
-    """
-
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._schema = turn.state.request.output_schema if turn.state.request else None
-        self._corrections = 0
-        if self._schema is not None:
-            self._say(
-                "A program reads this turn's final answer. It must be JSON alone, with no code "
-                f"fence, and fit this JSON Schema:\n{orjson.dumps(self._schema).decode()}"
-            )
-
-    def check(self) -> None:
-        """Checks the model's answer against the schema.
-
-        If the answer does not fit, it leaves the model a message, and so the turn goes on.
-        """
-        if self._schema is None or not (problem := self._problem(self._schema)):
-            return
-        if self._corrections == MAX_CORRECTIONS:
-            raise TandemError(f"The model's answer does not fit outputSchema: {problem}")
-        self._corrections += 1
-        self._say(f"That answer does not fit: {problem}\nSend it again, as JSON alone.")
-
-    def _problem(self, schema: Schema) -> str | None:
-        # The empty registry keeps a `$ref` from being fetched.
-        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        try:
-            answer = orjson.loads(self._turn.state.view.answer or "")
-            with cpu_limit(MAX_CPU_S, TOO_SLOW):
-                error = best_match(validator.iter_errors(answer))
-        except orjson.JSONDecodeError as broken:
-            return f"it is not JSON ({broken})."
-        except (Unresolvable, RecursionError) as unusable:
-            raise TandemError(
-                f"outputSchema has a $ref that cannot be followed: {unusable}"
-            ) from None
-        return f"at {error.json_path}, {error.message[:500]}." if error else None
-
-    def _say(self, text: str) -> None:
-        self._turn.ledger.record(r.Injected(turn=self._turn.id, kind="format", text=text))

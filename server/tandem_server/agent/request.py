@@ -1,20 +1,24 @@
-"""Sends one request to the model: with its key, shown as it streams, priced, and with fallbacks."""
+"""Records one request to the model and sends it: with its key, priced, and with fallbacks."""
 
 import asyncio
+import hashlib
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+import orjson
 
 from tandem_protocol import events as ev
-from tandem_protocol import items
+from tandem_server.agent.drafts import StreamedReply
+from tandem_server.agent.limits import require_money
+from tandem_server.agent.prompt import BASE_INSTRUCTIONS, request_body
+from tandem_server.agent.tool import listed_specs
 from tandem_server.agent.turn import Turn
-from tandem_server.core.conversation import Part, ToolCall, Usage, new_id
+from tandem_server.core.conversation import Usage
 from tandem_server.core.errors import ConfigError
 from tandem_server.ledger import records as r
-from tandem_server.ledger.history import messages_of
-from tandem_server.ledger.ledger import now_ms
 from tandem_server.models.catalog import Target, context_window, resolve
 from tandem_server.models.errors import ModelError
 from tandem_server.models.events import Finished, ModelEvent, ReasoningDelta, Retrying, TextDelta
@@ -25,7 +29,36 @@ from tandem_server.policy.environment import safe_environment
 WAIT_WITH_FALLBACK_S = 8
 
 
-async def send_request(turn: Turn, body: bytes, drafts: "StreamedReply | None" = None) -> Finished:
+def _record_prompt(turn: Turn) -> str:
+    specs = listed_specs(turn.tools.values())
+    content = orjson.dumps([BASE_INSTRUCTIONS, [vars(spec) for spec in specs]])
+    digest = hashlib.sha256(content).hexdigest()[:12]
+    if digest not in turn.ledger.state.prompts:
+        turn.ledger.record(r.PromptSet(hash=digest, instructions=BASE_INSTRUCTIONS, tools=specs))
+    return digest
+
+
+def record_request(
+    turn: Turn, summary_request: str | None = None, summary_tokens: int | None = None
+) -> bytes:
+    """Puts the next request on record, and returns its body."""
+    require_money(turn)
+    turn.prompt_hash = turn.prompt_hash or _record_prompt(turn)
+    record = r.ModelRequested(
+        turn=turn.id,
+        prompt=turn.prompt_hash,
+        choice=turn.target.choice,
+        sha256="",
+        summary_request=summary_request,
+        summary_tokens=summary_tokens,
+    )
+    body = request_body(turn.ledger.state, record)
+    record.sha256 = hashlib.sha256(body).hexdigest()
+    turn.ledger.record(record)
+    return body
+
+
+async def send_request(turn: Turn, body: bytes, drafts: StreamedReply | None = None) -> Finished:
     """Returns the priced reply. Attempts that gave none are charged to the turn here."""
     abandoned: list[Usage] = []
     try:
@@ -50,7 +83,7 @@ def _with_likely_cache(turn: Turn, usage: Usage) -> Usage:
 
 
 async def _receive(
-    turn: Turn, body: bytes, drafts: "StreamedReply | None", abandoned: list[Usage]
+    turn: Turn, body: bytes, drafts: StreamedReply | None, abandoned: list[Usage]
 ) -> Finished:
     finished, waits_s = None, 0.0
     async with aclosing(stream(turn, body, abandoned)) as events:
@@ -223,121 +256,3 @@ async def _untried(turn: Turn) -> AsyncIterator[tuple[tuple[str, str], Target | 
                 yield name, await resolve(config, turn.env, turn.services.catalog)
             except ConfigError as unusable:
                 yield name, unusable
-
-
-@dataclass
-class StreamedItem:
-    """A message or piece of reasoning that clients are shown before it is on record."""
-
-    # A part's `type`.
-    kind: str
-    id: str = field(default_factory=new_id)
-    pieces: list[str] = field(default_factory=list)
-
-    def item(self, text: str = "") -> items.AgentMessage | items.Reasoning:
-        if self.kind == "text":
-            return items.AgentMessage(id=self.id, text=text)
-        return items.Reasoning(id=self.id, summary=[text] if text else [])
-
-
-def show_draft(turn: Turn, item: items.Item) -> None:
-    turn.publish(
-        ev.ItemStarted(thread_id=turn.thread_id, turn_id=turn.id, item=item, started_at_ms=now_ms())
-    )
-
-
-def discard_draft(turn: Turn, item: items.Item) -> None:
-    turn.publish(
-        ev.ItemCompleted(
-            thread_id=turn.thread_id,
-            turn_id=turn.id,
-            item=item,
-            completed_at_ms=now_ms(),
-            discarded=True,
-        )
-    )
-
-
-class StreamedReply:
-    """The streamed items of one reply.
-
-    If it is cut off, its message stays open for the next reply to add to.
-    """
-
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-        self._open: list[StreamedItem] = []
-        # The text of that message so far, and its draft for as long as it is shown and waits.
-        self.lead = ""
-        self._waiting: StreamedItem | None = None
-
-    def extend(self, kind: str, text: str) -> None:
-        turn = self._turn
-        if kind == "text" and self._waiting:
-            self._resume()
-        elif not self._open or self._open[-1].kind != kind:
-            if kind == "text" and not any(each.kind == kind for each in self._open):
-                text = self.lead + text
-            self._open.append(StreamedItem(kind))
-            show_draft(turn, self._open[-1].item())
-        draft = self._open[-1]
-        draft.pieces.append(text)
-        delta = ev.MessageDelta if kind == "text" else ev.ReasoningDelta
-        turn.publish(delta(thread_id=turn.thread_id, turn_id=turn.id, item_id=draft.id, delta=text))
-
-    def ids_for(self, parts: Sequence[Part]) -> list[str]:
-        """Returns an item id for each part of the reply.
-
-        Each part takes the id of the next draft of its kind, if there is one.
-        """
-        free = [*filter(None, [self._waiting]), *self._open]
-        ids = []
-        for part in parts:
-            shown = not isinstance(part, ToolCall) and part.text
-            draft = next((each for each in free if shown and each.kind == part.type), None)
-            ids.append(draft.id if draft else new_id())
-            free = [each for each in free if each is not draft]
-        return ids
-
-    def settle(self, reply: r.ModelReplied) -> None:
-        """Closes the streamed items of a reply that is now on record."""
-        if reply.flaw != "dropped" and (texts := messages_of(reply)):
-            self._resume()
-            self.lead = ""
-            if reply.flaw == "cut":
-                item_id, self.lead = texts.popitem()
-                self._waiting = next((each for each in self._open if each.id == item_id), None)
-                self._open = [each for each in self._open if each is not self._waiting]
-        self.discard()
-
-    def keep(self) -> None:
-        """Records the unfinished drafts as items.
-
-        People keep what they saw of an interrupted reply. The model does not get it back.
-        """
-        for draft in self._open:
-            item = draft.item("".join(draft.pieces))
-            self._turn.ledger.note(r.ItemShown(turn=self._turn.id, item=item))
-            if draft.kind == "text":
-                self.lead = ""
-
-    def discard(self) -> None:
-        """Withdraws those that did not get on record."""
-        for draft in self._open:
-            if draft.id not in self._turn.state.places:
-                discard_draft(self._turn, draft.item())
-        self._open.clear()
-
-    def close(self) -> None:
-        """Discards the drafts. A message that was cut off is recorded, though not as an answer."""
-        self.discard()
-        if self.lead:
-            item_id = self._waiting.id if self._waiting else new_id()
-            item = items.AgentMessage(id=item_id, text=self.lead, phase="commentary")
-            self._turn.ledger.note(r.ItemShown(turn=self._turn.id, item=item))
-        self.lead, self._waiting = "", None
-
-    def _resume(self) -> None:
-        if self._waiting:
-            self._open.append(self._waiting)
-            self._waiting = None

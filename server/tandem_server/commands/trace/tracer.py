@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tandem_protocol.home import Home
 from tandem_protocol.items import CommandExecution, Item, Sender
 from tandem_sdk.display import counted, one_line, sender_label
-from tandem_server.agent.body import request_body, request_history
+from tandem_server.agent.prompt import request_body, request_history
 from tandem_server.commands.trace import calls
 from tandem_server.commands.trace.phrases import note_of, short_line, spent
 from tandem_server.commands.trace.story import (

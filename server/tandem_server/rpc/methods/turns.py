@@ -3,10 +3,10 @@
 from tandem_protocol.base import Empty
 from tandem_protocol.methods import turns as m
 from tandem_protocol.methods.bridges import ApprovalLease
-from tandem_server.agent.replies import require_valid_schema
+from tandem_server.agent.output_schema import require_valid_schema
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.rpc.daemon import Caller
-from tandem_server.rpc.params import chosen_request, turn_request
+from tandem_server.rpc.params import READ_ONLY_SETTINGS, chosen_request, turn_request
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads import admission, views
 from tandem_server.threads.live import LiveThread
@@ -27,8 +27,7 @@ async def start(caller: Caller, request: m.TurnStart, thread: LiveThread) -> m.O
     queued.include, queued.output_schema = request.include or None, request.output_schema
     queued.budget = request.budget
     if request.planning:
-        only_reading = {"sandbox_mode": "read-only", "approval_policy": "never"}
-        queued.planning, queued.settings = True, (queued.settings or {}) | only_reading
+        queued.planning, queued.settings = True, (queued.settings or {}) | READ_ONLY_SETTINGS
     turn = await admission.admit(
         thread,
         caller,
