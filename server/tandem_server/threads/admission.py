@@ -64,7 +64,7 @@ async def admit(
                 request.rights = rights_of(request.principal, thread.state.binding, peer)
             if request.principal.role == "script" and request.principal.is_restricted:
                 request.marks_sender = True
-            setup = await thread.queue.runner.prepare(request, caller.env)
+            setup = await thread.runner.prepare(request, caller.env)
             _require_room(thread, request, setup)
             brief = request.review.model_dump_json() if request.review else request.command or ""
             require_size(len(brief.encode()), setup)

@@ -42,7 +42,8 @@ class LiveThread:
         self.approvals = Approvals(ledger, self.feed, self.changed)
         self.calls = ClientCalls()
         self.terminals = Terminals(self.services.launcher, ledger, self.feed.publish)
-        self.queue = TurnQueue(ledger, self.feed, runner_for(self), self.changed)
+        self.runner = runner_for(self)
+        self.queue = TurnQueue(ledger, self.feed, self.runner, self.changed)
         # Held by whoever checks the thread and then, after an await, adds to it.
         self.admission = asyncio.Lock()
         # The calls that are under way on it.

@@ -69,7 +69,7 @@ class TurnQueue:
     ) -> None:
         self.running: Job | None = None
         self.waiting: dict[str, Job] = {}
-        self.runner = runner
+        self._runner = runner
         self._ledger = ledger
         self._feed = feed
         self._on_change = on_change
@@ -142,7 +142,7 @@ class TurnQueue:
             await asyncio.wait([job.work])
             if job.turn:
                 try:
-                    await self.runner.finish(job.turn)
+                    await self._runner.finish(job.turn)
                 except Exception:  # The turn still has to end, and the queue to go on.
                     log.exception("Tidying up after a turn failed")
             self.running = None
@@ -153,11 +153,11 @@ class TurnQueue:
 
     async def _attempt(self, job: Job) -> None:
         assert job.state.request is not None
-        setup = job.setup or await self.runner.prepare(job.state.request, job.env)
-        job.turn = self.runner.start(job.state, setup)
+        setup = job.setup or await self._runner.prepare(job.state.request, job.env)
+        job.turn = self._runner.start(job.state, setup)
         job.begun.set()
         async with time_limit(job.turn):
-            await self.runner.run(job.turn)
+            await self._runner.run(job.turn)
 
     def _close(self, job: Job) -> None:
         state, work = job.state, job.work

@@ -109,7 +109,7 @@ async def check(caller: Caller, _: m.BridgeCheck, thread: LiveThread) -> Empty:
     )
     task = r.TurnQueued(turn=new_id(), principal=bridge, sender=caller.sender)
     try:
-        await thread.queue.runner.prepare(task, environment_for(bridge, caller.env, os.environ))
+        await thread.runner.prepare(task, environment_for(bridge, caller.env, os.environ))
     except ConfigError as error:
         raise ConfigError(f"No task could run here. {error}") from error
     return Empty()
