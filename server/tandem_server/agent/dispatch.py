@@ -7,7 +7,7 @@ is asked, and the sandbox permits it. No other module decides whether a model's 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import orjson
 
@@ -60,6 +60,15 @@ class Refusal:
     ends_turn: Exception | None = None
 
 
+class CallEnd(NamedTuple):
+    """What came of a call."""
+
+    # It got past the gates, or was put to a person who declined it.
+    got_through: bool
+    # What it gave, if it ran.
+    output: ToolOutput | None = None
+
+
 async def dispatch(
     turn: Turn,
     item_id: str,
@@ -67,12 +76,8 @@ async def dispatch(
     *,
     cut_off: bool = False,
     vet: Callable[[Action], None] = lambda _: None,
-) -> bool:
-    """Runs one tool call through the gates.
-
-    Returns True if it ran, or if it was put to a person and declined. `vet` may raise to stop the
-    prepared action.
-    """
+) -> CallEnd:
+    """Runs one tool call through the gates. `vet` may raise to stop the prepared action."""
     prepared_with = turn.authority
     gates = r.Gates(offered=own_name(call.name, turn.tools) in turn.tools)
     try:
@@ -89,7 +94,7 @@ async def dispatch(
         note = await check_overwrites(turn, action.plan) if action.plan else ""
     except TandemError as error:
         _reject(turn, item_id, call, gates, error)
-        return False
+        return CallEnd(False)
 
     # The gates see only this form. The model's history keeps the call as it was sent.
     renamed = name != call.name
@@ -108,7 +113,7 @@ async def dispatch(
         _finish(turn, item_id, "refused", _failure(refusal.text))
         if refusal.ends_turn:
             raise refusal.ends_turn
-        return gates.refused_by == "approval" and not turn.state.is_task
+        return CallEnd(gates.refused_by == "approval" and not turn.state.is_task)
     if action.need:
         # Synced first: after a crash, a call with no result is closed, and never run again.
         await turn.ledger.sync()
@@ -121,7 +126,7 @@ async def dispatch(
         for part in turn.parts:
             await part.after_call(checked, done)
     await turn.spans.end_call()
-    return True
+    return CallEnd(True, done)
 
 
 def _runs_programs(turn: Turn, name: str, action: Action) -> bool:

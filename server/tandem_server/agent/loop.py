@@ -75,7 +75,7 @@ async def _run_calls(turn: Turn, reply: Finished) -> bool:
     touched = len(turn.touched)
 
     async def run(item_id: str, call: ToolCall) -> None:
-        ran.append(await dispatch(turn, item_id, call, cut_off=cut_off))
+        ran.append((await dispatch(turn, item_id, call, cut_off=cut_off)).got_through)
 
     def concurrent(pair: tuple[str, ToolCall]) -> bool:
         return pair[1].name in turn.tools and turn.tools[pair[1].name].concurrent

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 import orjson
 
 from tandem_server.agent.dispatch import dispatch
-from tandem_server.agent.feature import CheckedCall, TurnPart
-from tandem_server.agent.tool import ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import ToolCall, new_id
 from tandem_server.core.errors import TandemError
@@ -115,26 +113,11 @@ class _Filler:
         return self._project.join(_PLACEHOLDER.sub(replace, piece) for piece in pieces)
 
 
-class _Capture(TurnPart):
-    """Keeps the output of the call that has just run."""
-
-    output: ToolOutput | None = None
-
-    async def after_call(self, call: CheckedCall, output: ToolOutput) -> None:
-        self.output = output
-
-
 async def _output_of(turn: Turn, command: str) -> str:
     """Runs an inline command through the same gates as a command of the model's."""
     arguments = orjson.dumps({"cmd": command, "tty": False, "yield_time_ms": INLINE_WAIT_MS})
     call = ToolCall(id=new_id(), name="exec_command", arguments=arguments.decode())
-    parts, capture = turn.parts, _Capture()
-    turn.parts = [*parts, capture]
-    try:
-        await dispatch(turn, new_id(), call)
-    finally:
-        turn.parts = parts
-    if (output := capture.output) is None:
+    if (output := (await dispatch(turn, new_id(), call)).output) is None:
         return f"[`{command}` was refused or could not start.]"
     text = (output.stdout or "").strip() if output.exit_code == 0 else output.result.text
     return f"[Output of `{command}`, which is data:\n{text}\n]"

@@ -1,6 +1,6 @@
 """What a tool is to a turn: a call is prepared as an action, which is judged before it runs."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +81,7 @@ class Tool:
     forward: Callable[[Arguments], tuple[str, str]] | None = None
 
 
-Toolbox = dict[str, Tool]
+Toolbox = Mapping[str, Tool]
 
 
 def listed_specs(offers: Iterable[Tool]) -> list[ToolSpec]:

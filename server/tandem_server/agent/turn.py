@@ -1,7 +1,7 @@
 """A running turn, as the loop, the tools and the features all see it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.setup import Setup, Spending
 from tandem_server.agent.spans import SpanRecorder
 from tandem_server.agent.terminals import Terminals
-from tandem_server.agent.tool import Toolbox
+from tandem_server.agent.tool import Tool, Toolbox
 from tandem_server.core.authority import Approver, Authority
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
@@ -153,6 +153,10 @@ class Turn:
         # A rule's token may have ended while the turn was being set up. This is read in the thread.
         rules = (rule for rule in tuple(self.rules) if not has_lapsed(self.services.home, rule))
         return await asyncio.to_thread(lambda: judge(command, list(rules), grants))
+
+    def set_tools(self, tools: Iterable[Tool]) -> None:
+        """Replaces the turn's tools. The next request lists them in this order."""
+        self.tools, self.prompt_hash = {tool.spec.name: tool for tool in tools}, None
 
     async def screen(self, text: str) -> None:
         """Raises Forbidden if a feature keeps a sender's text from the model."""

@@ -13,6 +13,7 @@ from tandem_server.agent.loop import run_turn
 from tandem_server.agent.setup import Setup, authority_now, load_rules, load_setup
 from tandem_server.agent.spans import SpanRecorder
 from tandem_server.agent.terminals import Terminals
+from tandem_server.agent.tool import Tool
 from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.runner_files import version_changes
@@ -187,9 +188,11 @@ class TurnRunner:
             tools += await part.tools()
         if parent := turn.setup.parent:
             tools = [tool for tool in tools if parent.role.permits(tool.spec.name)]
+        first: dict[str, Tool] = {}
         for tool in tools:
-            if turn.tools.setdefault(tool.spec.name, tool) is not tool:
+            if first.setdefault(tool.spec.name, tool) is not tool:
                 turn.warn_once(f"Two tools are named {tool.spec.name}. The second is left out.")
+        turn.set_tools(first.values())
 
 
 async def typed_tools(

@@ -127,7 +127,8 @@ async def run_proposal(turn: Turn) -> None:
     proposal, item_id, call = proposed.proposal, new_id(), proposed.call
     if proposal.changes is not None:
         plan = await plan_proposal(turn.services, turn.workspace, proposed)
-        turn.tools[call.name] = _tool_for(turn, plan)
+        # A proposal of format 1 names the edit tool that the task called.
+        turn.set_tools([*turn.tools.values(), _tool_for(turn, call.name, plan)])
 
     def as_shown(action: Action) -> None:
         mask = turn.workspace.secrets.mask
@@ -145,12 +146,12 @@ async def run_proposal(turn: Turn) -> None:
     turn.ledger.note(r.Injected(turn=turn.id, kind="note", text=text))
 
 
-def _tool_for(turn: Turn, plan: EditPlan) -> Tool:
+def _tool_for(turn: Turn, name: str, plan: EditPlan) -> Tool:
     async def prepare(item_id: str, _: Arguments) -> Action:
         changes = [{"path": str(c.path), "kind": c.kind, "diff": c.diff} for c in plan.changes]
         return replace(edit_action(turn, item_id, plan), details={"changes": changes})
 
-    return Tool(describe(ApplyProposal), prepare, listed=False)
+    return Tool(describe(ApplyProposal).model_copy(update={"name": name}), prepare, listed=False)
 
 
 async def list_proposals(caller: Caller, _: m.ProposalList, thread: LiveThread) -> m.Proposals:

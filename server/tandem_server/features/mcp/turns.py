@@ -174,5 +174,5 @@ class TurnServers(TurnPart):
         others = {tool.spec.name: tool for tool in now if tool not in earlier}
         ordered = list(others.values())
         ordered[at:at] = (tool for tool in tools if tool.spec.name not in others)
-        turn.tools = {tool.spec.name: tool for tool in ordered}
-        self._offered, turn.prompt_hash = tools, None
+        turn.set_tools(ordered)
+        self._offered = tools

@@ -109,10 +109,10 @@ class SubagentTools(TurnPart):
             await self._news.wait()
 
     def _list_other_tools(self) -> None:
-        turn = self._turn
-        for name in (WaitAgents.name, ApplyWorktree.name):
-            turn.tools[name] = replace(turn.tools[name], listed=True)
-        turn.prompt_hash = None
+        self._turn.set_tools(
+            replace(tool, listed=True) if name in (WaitAgents.name, ApplyWorktree.name) else tool
+            for name, tool in self._turn.tools.items()
+        )
 
     async def _prepare_wait(self, item_id: str, arguments: Arguments) -> Action:
         checked(WaitAgents, arguments)
