@@ -19,6 +19,7 @@ from platformdirs import user_cache_path
 from tandem_protocol.home import Home
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.globs import Glob, globs_of
+from tandem_server.core.repository import checkout_of
 
 # Each line is a folder below the home, and then the names in it.
 _STORES = """
@@ -237,7 +238,7 @@ class Boundaries:
             places = filter(os.path.isabs, env[variable].split(os.pathsep))
             paths = (f"{p}/{name}".rstrip("/") for p in places for name in RELOCATED[variable])
             extra.update(map(os.path.realpath, filter(_is_file_or_folder, paths)))
-        globs = tuple(globs_of(patterns, homes[0], _checkout(workspace))) if patterns else ()
+        globs = tuple(globs_of(patterns, homes[0], str(checkout_of(workspace)))) if patterns else ()
         extra.update(glob.base for glob in globs if not glob.rest)
         globs = tuple(dict.fromkeys(glob for glob in globs if glob.rest))
         extra.update(str(path) for glob in globs for path in glob.find())
@@ -253,7 +254,7 @@ class Boundaries:
         """Returns a copy whose relative patterns also apply to another checkout of the project."""
         if not self.patterns:
             return self
-        globs = list(globs_of(self.patterns, self.homes[0], _checkout(workspace)))
+        globs = list(globs_of(self.patterns, self.homes[0], str(checkout_of(workspace))))
         hidden = (*self.hidden, *(Path(glob.base) for glob in globs if not glob.rest))
         return replace(self, hidden=hidden, globs=(*self.globs, *(g for g in globs if g.rest)))
 
@@ -261,7 +262,7 @@ class Boundaries:
         """Returns the patterns of `hidden_paths` that reach into a checkout. It blocks."""
         if not self.patterns:
             return ()
-        globs = globs_of(self.patterns, self.homes[0], top := _checkout(workspace))
+        globs = globs_of(self.patterns, self.homes[0], top := str(checkout_of(workspace)))
         return tuple(dict.fromkeys(filter(None, (glob.below(top) for glob in globs))))
 
     def hides(self, path: str) -> bool:
@@ -299,7 +300,7 @@ def _resolved(path: Path) -> Path:
 
 def find_matches(patterns: Sequence[str], home: str, workspace: str) -> frozenset[Path]:
     """Returns the paths that the wildcards of `hidden_paths` match now. It blocks."""
-    globs = set(globs_of(patterns, os.path.expanduser(home), _checkout(workspace)))
+    globs = set(globs_of(patterns, os.path.expanduser(home), str(checkout_of(workspace))))
     return frozenset(path for glob in globs if glob.rest for path in glob.find())
 
 
@@ -355,11 +356,6 @@ def _own_home() -> str:
 def _is_file_or_folder(path: str) -> bool:
     """Returns False for devices too, since people name /dev/null to turn such a file off."""
     return os.access(path, os.F_OK) and (os.path.isfile(path) or os.path.isdir(path))
-
-
-def _checkout(workspace: str) -> str:
-    folders = (Path(workspace), *Path(workspace).parents)
-    return str(next((f for f in folders if os.path.lexists(f / ".git")), workspace))
 
 
 @lru_cache(maxsize=16)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.command_kinds import harmless_with
+from tandem_server.core.repository import find_repository, resolve
 from tandem_server.core.shell_parser import Command
-from tandem_server.sandbox.git import find_repository, resolve
 from tandem_server.sandbox.view import within
 
 _BUILT_IN = {":", "[", "cd", "echo", "false", "printf", "pwd", "test", "true"}

@@ -19,6 +19,7 @@ from tandem_server.core.config_files import Values, parse_layer, set_keys
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import lock_folder, read_settings, replace_file
 from tandem_server.core.globs import in_project
+from tandem_server.core.repository import find_repository
 from tandem_server.ledger.records import Checkout
 from tandem_server.policy.guard_files import GuardFile, read_guard_file
 from tandem_server.policy.locations import (
@@ -31,7 +32,6 @@ from tandem_server.policy.locations import (
     existing,
     files_below,
 )
-from tandem_server.sandbox.git import find_repository
 
 PROJECT_CONFIG = ".tandem/config.toml"
 PROJECT_RULES = ".tandem/rules.toml"

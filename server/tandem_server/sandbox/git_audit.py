@@ -18,7 +18,7 @@ from pathlib import Path
 from tandem_protocol.home import GIT_PATH
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
-from tandem_server.sandbox.git import Repository, read_small, resolve
+from tandem_server.core.repository import Repository, read_small, resolve
 from tandem_server.sandbox.git_config import carry_over, is_harmless_change
 from tandem_server.sandbox.protected import Guard
 

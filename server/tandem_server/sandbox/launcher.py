@@ -15,12 +15,12 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import MIXED_NAMES, Boundaries
 from tandem_server.core.config import SandboxBackend
 from tandem_server.core.errors import TandemError
+from tandem_server.core.repository import resolve
 from tandem_server.sandbox import program
 from tandem_server.sandbox.backends import Backend, Recipe, SandboxStatus
 from tandem_server.sandbox.bubblewrap import Bubblewrap
 from tandem_server.sandbox.caches import Fallback, find_caches
 from tandem_server.sandbox.channel import Channel
-from tandem_server.sandbox.git import resolve
 from tandem_server.sandbox.git_audit import ConfigCopy
 from tandem_server.sandbox.hard_links import InstalledFiles
 from tandem_server.sandbox.kernel import landlock_abi

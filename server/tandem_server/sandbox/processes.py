@@ -15,11 +15,11 @@ from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import BOUNDARY_VARIABLES, find_matches
 from tandem_server.core.errors import TandemError
+from tandem_server.core.repository import find_repository
 from tandem_server.core.secrets import Secrets
 from tandem_server.sandbox import spawner
 from tandem_server.sandbox.caches import CACHE_VARIABLES
 from tandem_server.sandbox.channel import Channel, Child
-from tandem_server.sandbox.git import find_repository
 from tandem_server.sandbox.git_audit import FOREGROUND_GC, GitAudit
 from tandem_server.sandbox.launcher import Launcher, Sandbox
 from tandem_server.sandbox.output_log import OutputLog, SavedOutputs

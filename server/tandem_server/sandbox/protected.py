@@ -28,7 +28,8 @@ import tandem_server
 from tandem_protocol.home import Home
 from tandem_server.core.errors import FileError, LimitExceeded
 from tandem_server.core.files import stamp_of
-from tandem_server.sandbox.git import find_repository, git_programs
+from tandem_server.core.repository import find_repository
+from tandem_server.sandbox.git import git_programs
 from tandem_server.sandbox.git_config import is_harmless_change
 from tandem_server.sandbox.program import runtime
 from tandem_server.workspace.files import open_file, open_folder, open_in

@@ -24,9 +24,10 @@ from tandem_server.core.boundaries import (
     is_secret_file,
 )
 from tandem_server.core.errors import TandemError
+from tandem_server.core.repository import find_repository, resolve
 from tandem_server.core.secret_files import read_text, secrets_in_file
 from tandem_server.core.secrets import Secrets, replace_spans
-from tandem_server.sandbox.git import find_repository, git_programs, resolve
+from tandem_server.sandbox.git import git_programs
 from tandem_server.sandbox.program import runtime
 from tandem_server.sandbox.protected import installed_code
 from tandem_server.sandbox.scratch import Folders

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.globs import Glob, escape
+from tandem_server.core.repository import config_values, find_repository, read_small
 from tandem_server.core.shell import commands_in
-from tandem_server.sandbox.git import config_values, find_repository, read_small
 from tandem_server.sandbox.streams import without_controls
 from tandem_server.workspace.paths import Workspace
 

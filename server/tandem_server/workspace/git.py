@@ -258,12 +258,3 @@ async def _run(
         raise
     message = complaint.decode(errors="replace").strip()
     return GitResult(status, output[:limit], message, len(output) > limit)
-
-
-def checkout_of(cwd: str | Path) -> Path:
-    """Returns the resolved top of the checkout that holds `cwd`, or `cwd` if it is in none."""
-    folder = Path(os.path.realpath(cwd))
-    for top in (folder, *folder.parents):
-        if os.path.isfile(top / ".git") or os.path.lexists(top / ".git" / "HEAD"):
-            return top
-    return folder

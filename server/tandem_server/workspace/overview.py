@@ -10,8 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from tandem_server.core.errors import TandemError
+from tandem_server.core.repository import checkout_of
 from tandem_server.core.text import escape_unprintable
-from tandem_server.workspace.git import GitError, checkout_of, git
+from tandem_server.workspace.git import GitError, git
 from tandem_server.workspace.paths import Workspace
 
 PROGRAMS = (

@@ -23,6 +23,7 @@ from tandem_server.core.boundaries import (
     is_secret_file,
 )
 from tandem_server.core.errors import FileError, Forbidden, MissingFile, TandemError
+from tandem_server.core.repository import git_dir_of
 from tandem_server.core.secrets import Secrets
 from tandem_server.workspace.files import Snapshot, open_file, open_folder
 from tandem_server.workspace.staged import StagedFiles
@@ -235,19 +236,9 @@ def _relocated(root: str, names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
                     continue
                 yield name, entry
             if name == ".git" and os.path.exists(entry):
-                if target := _git_pointer(entry, folder):
-                    yield name, target
+                if os.path.isfile(entry):
+                    yield name, str(git_dir_of(Path(f"{folder}/")))
                 break
-
-
-def _git_pointer(path: str, folder: str) -> str | None:
-    with suppress(OSError, FileError):
-        if os.path.isfile(path):
-            with open_file(Path(path)) as file:
-                line = os.fsdecode(file.readline(MAX_PATH_CHARS).partition(b"\0")[0])
-            if line.startswith("gitdir:"):
-                return _real_path(os.path.join(f"{folder}/", line.removeprefix("gitdir:").strip()))
-    return None
 
 
 def _in_git_folder(path: str, root: str) -> bool:

@@ -9,8 +9,8 @@ from support.extending import outputs, write
 from support.watching import DEADLINE_S, git, until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_sdk.testing.model import calls, shell
+from tandem_server.core.repository import read_small
 from tandem_server.sandbox.denials import denial_hint
-from tandem_server.sandbox.git import read_small
 from tandem_server.sandbox.hard_links import ANNOUNCED_FILES, InstalledFiles
 
 BOTH = pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])

@@ -12,7 +12,7 @@ from tandem_server.commands.trace.tracer import store_beside
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import FileEntry, TurnFiles
 from tandem_server.core.errors import FileError, NotFound
-from tandem_server.sandbox.git import find_repository
+from tandem_server.core.repository import find_repository
 from tandem_server.workspace.checkpoints.changes import turn_changes
 from tandem_server.workspace.checkpoints.listing import (
     Listing,

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tandem_server.core.checkpoints import Checkpoint
 from tandem_server.core.errors import StorageError
+from tandem_server.core.repository import find_repository
 from tandem_server.features.blame.lines import similarity
 from tandem_server.features.blame.writes import Write, last_writes, removed_files, writes_named
-from tandem_server.sandbox.git import find_repository
 from tandem_server.workspace.checkpoints.listing import paths_holding
 from tandem_server.workspace.checkpoints.store import Store
 from tandem_server.workspace.git import GitError, git_query

@@ -14,6 +14,7 @@ from tandem_protocol.board import BoardNeed, BoardRow
 from tandem_protocol.items import Sender, is_question
 from tandem_protocol.methods.board import Board, BoardMark, BoardRead
 from tandem_server.core.authority import Principal
+from tandem_server.core.repository import find_repository, read_small
 from tandem_server.features.board.notify import Notifier
 from tandem_server.ledger.digest import (
     Totals,
@@ -27,7 +28,6 @@ from tandem_server.ledger.index import is_scripted
 from tandem_server.policy.access import may_use
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import handles, on_thread
-from tandem_server.sandbox.git import find_repository, read_small
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.feed import Subscriber, frame_of
 from tandem_server.threads.live import LiveThread

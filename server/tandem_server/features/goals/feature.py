@@ -16,6 +16,7 @@ from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.limits import left_of
 from tandem_server.agent.turn import Turn
 from tandem_server.core.errors import Busy, Forbidden, NotFound, StorageError, TandemError
+from tandem_server.core.repository import checkout_of
 from tandem_server.features.goals.turns import GoalLoop, changed, run_goal_turn, spent_budget
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import now_ms
@@ -27,7 +28,6 @@ from tandem_server.threads.admission import admit
 from tandem_server.threads.feature import Feature, Handler, Run
 from tandem_server.threads.feed import Subscriber
 from tandem_server.threads.live import LiveThread
-from tandem_server.workspace.git import checkout_of
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from tandem_server.core.authority import Answer, Question
 from tandem_server.core.config import SubagentRole
 from tandem_server.core.conversation import ToolResult, new_id, new_thread_id
 from tandem_server.core.errors import Forbidden, LimitExceeded, TandemError
+from tandem_server.core.repository import find_repository
 from tandem_server.core.text import clip, escape_markers, marked
 from tandem_server.features.worktrees.apply import describe_skipped
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
@@ -29,7 +30,6 @@ from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
 from tandem_server.policy.authority import for_subagent, in_worktree
 from tandem_server.policy.trust import find_checkout
-from tandem_server.sandbox.git import find_repository
 from tandem_server.threads.live import LiveThread
 from tandem_server.threads.queue import Job
 from tandem_server.threads.registry import Registry

@@ -16,10 +16,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tandem_server.core.repository import read_small
 from tandem_server.features.worktrees.checkout import OpenCheckout
 from tandem_server.features.worktrees.copier import Copier, NotCopied
 from tandem_server.features.worktrees.records import Worktree, first_rows
-from tandem_server.sandbox.git import read_small
 from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.text import printable

@@ -17,6 +17,7 @@ from tandem_protocol.home import Home
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.config import COPY_BYTES
 from tandem_server.core.errors import FileError, TandemError
+from tandem_server.core.repository import checkout_of
 from tandem_server.features.worktrees.apply import CheckoutChanges, Merge, WriteLimits, find_changes
 from tandem_server.features.worktrees.checkout import (
     OpenCheckout,
@@ -41,7 +42,7 @@ from tandem_server.features.worktrees.records import (
 )
 from tandem_server.workspace.checkpoints.store import Store
 from tandem_server.workspace.files import file_errors, open_file
-from tandem_server.workspace.git import checkout_of, git
+from tandem_server.workspace.git import git
 from tandem_server.workspace.text import printable
 
 CARRY_COMMIT = """\
