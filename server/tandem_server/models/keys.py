@@ -1,9 +1,7 @@
 """Supplies the provider keys that `tandem login` saved, or that a `key_command` prints."""
 
 import asyncio
-import os
 import re
-import signal
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +13,7 @@ from tandem_protocol.methods.models import MAX_KEY_CHARS
 from tandem_protocol.secrets import redact, secret_values
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import Stamp, lock_folder, read_settings, replace_file, stamp_of
+from tandem_server.core.tasks import run_program
 from tandem_server.core.text import quotable
 from tandem_server.models.errors import ModelError
 
@@ -23,6 +22,7 @@ KEY = re.compile(rf"[!-~]{{1,{MAX_KEY_CHARS}}}")
 PASTED = re.compile(r"(?:(?:export\s+)?[A-Z][A-Z0-9]*_[A-Z0-9_]+\s*=\s*|Bearer\s+)?(.*)", re.DOTALL)
 AROUND_A_KEY = " \t\r\n\u00a0\u200b\ufeff\"'`\u2018\u2019\u201c\u201d"
 COMMAND_TIMEOUT_S = 60
+MAX_PRINTED_BYTES = 2 * MAX_KEY_CHARS
 MAX_CACHED = 32
 MAX_MASKED = 256
 MAX_QUOTE_CHARS = 300
@@ -116,42 +116,23 @@ class Keys:
             return ModelError(f"{setting} {what}. {advice}", "unauthorized")
 
         try:
-            process = await asyncio.create_subprocess_shell(
-                command,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
+            done = await run_program(
+                ["/bin/sh", "-c", command],
+                env,
                 cwd=self._home.root,
-                env=dict(env),
-                start_new_session=True,
+                timeout_s=COMMAND_TIMEOUT_S,
+                max_bytes=MAX_PRINTED_BYTES,
+                max_error_bytes=MAX_PRINTED_BYTES,
             )
+        except TimeoutError:
+            raise failure(f"did not end within {COMMAND_TIMEOUT_S} s") from None
         except (OSError, ValueError) as error:
             raise failure(f"could not be started: {error}") from None
-        output, errors = bytearray(), bytearray()
-        try:
-            async with asyncio.timeout(COMMAND_TIMEOUT_S), asyncio.TaskGroup() as tasks:
-                tasks.create_task(_keep_start(process.stdout, output))
-                tasks.create_task(_keep_start(process.stderr, errors))
-                await process.wait()
-        except BaseException as error:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            if isinstance(error, TimeoutError):
-                raise failure(f"did not end within {COMMAND_TIMEOUT_S} s") from None
-            raise
-        key = output.decode(errors="replace").strip()
-        if process.returncode:
+        key = done.output.decode(errors="replace").strip()
+        if done.status and not done.cut:
             secrets = {key, *self.known_secrets(), *secret_values(env.items())}
-            said = quotable(redact(errors.decode(errors="replace"), secrets), MAX_QUOTE_CHARS)
-            raise failure(f"exited with {process.returncode}{': ' if said else ''}{said}")
-        if not KEY.fullmatch(key):
+            said = quotable(redact(done.errors.decode(errors="replace"), secrets), MAX_QUOTE_CHARS)
+            raise failure(f"exited with {done.status}{': ' if said else ''}{said}")
+        if done.cut or not KEY.fullmatch(key):
             raise failure("printed more than a key" if key else "printed nothing")
         return key
-
-
-async def _keep_start(stream: asyncio.StreamReader | None, kept: bytearray) -> None:
-    """Reads the stream to its end, so that the writer never blocks, and keeps only its start."""
-    assert stream is not None
-    while chunk := await stream.read(MAX_KEY_CHARS):
-        if len(kept) <= MAX_KEY_CHARS:
-            kept += chunk

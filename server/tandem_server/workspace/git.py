@@ -5,18 +5,18 @@ import logging
 import os
 import re
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import PIPE
 from typing import IO
 
 from tandem_protocol.home import GIT_PATH
 from tandem_server.core.errors import TandemError
+from tandem_server.core.tasks import run_program
 
 log = logging.getLogger(__name__)
 
@@ -219,42 +219,18 @@ async def _run(
     if not (program := shutil.which("git", path=GIT_PATH)):
         raise GitError(NO_GIT)
     try:
-        process = await asyncio.create_subprocess_exec(
-            *(program, "--no-pager", "-C", cwd, *words),
-            env=_environment(settings) | variables,
-            stdin=DEVNULL,
-            stdout=PIPE,
-            stderr=PIPE,
-            start_new_session=True,
+        done = await run_program(
+            [program, "--no-pager", "-C", str(cwd), *words],
+            _environment(settings) | variables,
+            timeout_s=TIMEOUT_S,
+            max_bytes=limit,
+            max_error_bytes=MAX_ERROR_BYTES,
         )
+    except TimeoutError:
+        raise GitError(
+            f"`git {words[0]}` took over {TIMEOUT_S} s in {cwd}. Run it there to see why."
+        ) from None
     except OSError as error:
         raise GitError(f"Cannot run git: {error.strerror}. Install git 2.38 or later.") from None
-
-    def stop() -> None:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-    async def read(stream: asyncio.StreamReader | None, most: int) -> bytes:
-        data = bytearray()
-        while stream and (chunk := await stream.read(1 << 16)):
-            data += chunk[: most + 1 - len(data)]
-            if len(data) > most and stream is process.stdout:
-                stop()
-        return bytes(data)
-
-    try:
-        async with asyncio.timeout(TIMEOUT_S):
-            output, complaint, status = await asyncio.gather(
-                read(process.stdout, limit), read(process.stderr, MAX_ERROR_BYTES), process.wait()
-            )
-    except BaseException as error:
-        stop()
-        await process.communicate()
-        if isinstance(error, TimeoutError):
-            raise GitError(
-                f"`git {words[0]}` took over {TIMEOUT_S} s in {cwd}. Run it there to see why."
-            ) from None
-        raise
-    message = complaint.decode(errors="replace").strip()
-    return GitResult(status, output[:limit], message, len(output) > limit)
+    complaint = done.errors.decode(errors="replace").strip()
+    return GitResult(done.status, done.output, complaint, done.cut)

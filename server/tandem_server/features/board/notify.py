@@ -3,10 +3,7 @@
 import asyncio
 import logging
 import os
-import signal
-from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import orjson
@@ -17,6 +14,7 @@ from tandem_protocol.text import shorten
 from tandem_server.core.authority import Authority
 from tandem_server.core.config_files import home_config
 from tandem_server.core.errors import TandemError
+from tandem_server.core.tasks import run_program
 from tandem_server.policy.environment import safe_environment
 from tandem_server.policy.trust import find_project
 
@@ -80,23 +78,9 @@ class Notifier:
         return [os.path.expanduser(word) for word in config.notify], env
 
     async def _run(self, words: list[str], env: Mapping[str, str], rows: list[BoardRow]) -> None:
-        process = await asyncio.create_subprocess_exec(
-            *words,
-            cwd=self._home.root,
-            env=env,
-            stdin=PIPE,
-            stdout=DEVNULL,
-            stderr=DEVNULL,
-            start_new_session=True,
+        stdin = orjson.dumps([row.model_dump() for row in rows])
+        done = await run_program(
+            words, env, cwd=self._home.root, stdin=stdin, timeout_s=TIMEOUT_S, max_bytes=None
         )
-        try:
-            async with asyncio.timeout(TIMEOUT_S):
-                with suppress(ConnectionError, RuntimeError):  # It need not read its input.
-                    await process.communicate(orjson.dumps([row.model_dump() for row in rows]))
-                if code := await process.wait():
-                    log.warning("The notify command of config.toml exited with %s.", code)
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+        if done.status:
+            log.warning("The notify command of config.toml exited with %s.", done.status)

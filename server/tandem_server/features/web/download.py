@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
-from subprocess import DEVNULL, PIPE
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -18,6 +17,7 @@ from tandem_protocol.network import BadProxy, route_to
 from tandem_protocol.version import VERSION
 from tandem_server.core.errors import TandemError
 from tandem_server.core.hosts import HostEntry, host_of, is_reachable
+from tandem_server.core.tasks import run_program
 from tandem_server.features.web import convert
 
 CONVERTER = inspect.getsource(convert)
@@ -171,18 +171,10 @@ async def _addresses(url: URL, entries: Sequence[HostEntry], *, proxied: bool) -
 
 async def _converted(body: bytes, media_type: str, charset: str, url: URL) -> str:
     command = (sys.executable, "-I", "-c", CONVERTER, media_type, charset[:50], str(url))
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env={}, cwd="/"
-    )
-    try:
-        text, _ = await process.communicate(body)
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if process.returncode:
+    done = await run_program(command, {}, cwd="/", stdin=body)
+    if done.status:
         raise FetchError(
             "It cannot be read: it is damaged, encrypted, too deeply nested, or in an unknown "
             "character set."
         )
-    return text.decode()
+    return done.output.decode()
