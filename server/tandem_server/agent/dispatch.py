@@ -21,6 +21,7 @@ from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Authority, Question
 from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.core.errors import Forbidden, StorageError, TandemError, TurnCancelled
+from tandem_server.core.tasks import uninterrupted
 from tandem_server.core.text import clip, escape_markers
 from tandem_server.ledger import records as r
 from tandem_server.policy.approval import (
@@ -161,14 +162,7 @@ async def _run(turn: Turn, call: CheckedCall, action: Action, note: str) -> Tool
             ending.append(("failedToStart", _failure(str(error))))
 
     try:
-        if action.atomic:
-            work = asyncio.ensure_future(attempt())
-            try:
-                await asyncio.shield(work)
-            finally:
-                await work
-        else:
-            await attempt()
+        await (uninterrupted(attempt()) if action.atomic else attempt())
         outcome, done = ending[-1]
         if outcome != "ran":
             return None

@@ -4,12 +4,12 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -83,3 +83,17 @@ async def run_program(
         with suppress(TimeoutError):
             await asyncio.wait_for(finish(0, 0), _KILLED_S)
         raise
+
+
+async def uninterrupted(
+    work: Coroutine[Any, Any, T], hurry: Callable[[], None] = lambda: None
+) -> T:
+    """Awaits `work`. If cancelled, it calls `hurry`, and raises only after `work` has ended."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        hurry()
+        while not task.done():
+            with suppress(asyncio.CancelledError):  # The first cancellation is still raised.
+                await asyncio.wait([task])

@@ -19,6 +19,7 @@ from tandem_protocol.methods import turns as m
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import new_id
 from tandem_server.core.errors import FileError, TandemError
+from tandem_server.core.tasks import uninterrupted
 from tandem_server.ledger import records as r
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import turn_request
@@ -180,11 +181,7 @@ async def run_revert(turn: Turn) -> None:
         turn.ledger.note(r.Injected(turn=turn.id, kind="note", text=text))
 
     # An interrupt must not come between the write and its record.
-    work = asyncio.ensure_future(write_and_record())
-    try:
-        await asyncio.shield(work)
-    finally:
-        await work
+    await uninterrupted(write_and_record())
 
 
 async def revert(caller: Caller, request: m.DiffRevert, thread: LiveThread) -> m.OneTurn:

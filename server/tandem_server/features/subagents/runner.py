@@ -19,10 +19,11 @@ from tandem_server.core.config import SubagentRole
 from tandem_server.core.conversation import ToolResult, new_id, new_thread_id
 from tandem_server.core.errors import Forbidden, LimitExceeded, TandemError
 from tandem_server.core.repository import find_repository
+from tandem_server.core.tasks import uninterrupted
 from tandem_server.core.text import clip, escape_markers, marked
 from tandem_server.features.worktrees.apply import describe_skipped
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
-from tandem_server.features.worktrees.manager import Worktrees, uninterrupted
+from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.features.worktrees.records import Status, Worktree
 from tandem_server.ledger import records as r
 from tandem_server.ledger.masks import masked, written_by_model

@@ -7,17 +7,17 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 from tandem_protocol.home import Home
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.config import COPY_BYTES
 from tandem_server.core.errors import FileError, TandemError
 from tandem_server.core.repository import checkout_of
+from tandem_server.core.tasks import uninterrupted
 from tandem_server.features.worktrees.apply import CheckoutChanges, Merge, WriteLimits, find_changes
 from tandem_server.features.worktrees.checkout import (
     OpenCheckout,
@@ -53,8 +53,6 @@ committer Tandem <> {time} +0000
 
 Uncommitted changes of the origin
 """
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -433,15 +431,3 @@ def _is_plain_folder(path: Path) -> bool:
 
 def _taken(name: str, path: Path) -> WorktreeError:
     return WorktreeError(f"The name {name} is taken, by {path}. Choose another.")
-
-
-async def uninterrupted(
-    work: Coroutine[Any, Any, T], hurry: Callable[[], None] = lambda: None
-) -> T:
-    """Awaits `work`. If cancelled, it calls `hurry`, and raises only after `work` has ended."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    finally:
-        hurry()
-        await asyncio.wait([task])
