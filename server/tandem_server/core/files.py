@@ -121,11 +121,14 @@ def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 @contextmanager
-def lock_folder(folder: Path) -> Iterator[None]:
-    """Keeps two processes from changing one of the folder's files at once."""
+def lock_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """Keeps two processes from changing one of the folder's files at once.
+
+    Those who hold it `shared` keep out only the others. A killed process loses its lock.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)

@@ -14,8 +14,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -23,6 +23,7 @@ from pathlib import Path
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import layers_folder
 from tandem_server.core.errors import TandemError
+from tandem_server.core.files import lock_folder
 from tandem_server.sandbox import mounter, program
 from tandem_server.sandbox.scratch import remove
 from tandem_server.workspace.files import Snapshot
@@ -228,28 +229,19 @@ class Layers:
     def temporary(self) -> Layer:
         """Returns an empty layer that nobody shares. The caller discards it."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._root_lock(fcntl.LOCK_SH):
+        # A layer that is made and not yet locked must not be taken for a leftover.
+        with lock_folder(self.root, shared=True):
             folder = Path(tempfile.mkdtemp(prefix="temporary-", dir=self.root))
             return Layer(folder, _lock(folder))
 
     def remove_leftovers(self) -> None:
         """Deletes the temporary layers of daemons that were killed."""
         with suppress(OSError):
-            with self._root_lock(fcntl.LOCK_EX):
+            with lock_folder(self.root):
                 folders = list(self.root.glob("temporary-*"))
             for folder in folders:
                 with suppress(OSError):  # It is in use, or has just gone.
                     Layer(folder, _lock(folder)).discard()
-
-    @contextmanager
-    def _root_lock(self, kind: int) -> Iterator[None]:
-        """Keeps a layer that is made and not yet locked from being taken for a leftover."""
-        fd = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(fd, kind)
-            yield
-        finally:
-            os.close(fd)
 
     def _first_free(self, key: str) -> Layer:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)

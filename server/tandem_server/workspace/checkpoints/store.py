@@ -4,7 +4,6 @@ The store is a bare git directory, but we write its loose objects ourselves, so 
 a process. Trees are only read: they are the snapshots of ledgers in format 1.
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from tandem_server.core.checkpoints import Checkpoint, FileEntry
 from tandem_server.core.errors import StorageError
+from tandem_server.core.files import lock_folder
 
 # The mode of a path that a snapshot does not cover.
 LEFT_OUT = 0o160000
@@ -66,20 +66,13 @@ class Store:
 
     @contextmanager
     def locked(self, *, alone: bool = False) -> Iterator[None]:
-        """Holds the store's lock: shared, or exclusive with `alone`, as garbage collection needs.
-
-        The kernel releases the lock if the daemon is killed.
-        """
+        """Holds the store's lock: shared, or exclusive with `alone`, for garbage collection."""
         make_folder(self._objects)
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        with lock_folder(self.folder, shared=not alone):
             if not os.path.exists(head := f"{self.folder}/HEAD"):
                 make_folder(f"{self.folder}/refs")
                 self.write(head, b"ref: refs/heads/none\n")
             yield
-        finally:
-            os.close(descriptor)
 
     def has(self, name: str) -> bool:
         try:
