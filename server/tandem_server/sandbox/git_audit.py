@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tandem_protocol.home import GIT_PATH
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
 from tandem_server.core.repository import Repository, read_small, resolve
 from tandem_server.sandbox.git_config import carry_over, is_harmless_change
 from tandem_server.sandbox.protected import Guard
+from tandem_server.workspace.git import TIMEOUT_S, GitError, git_command
 
 # Git would go on tidying after the command, whose processes all end with it.
 FOREGROUND_GC = "'gc.autodetach=false' 'maintenance.autodetach=false'"
@@ -36,7 +36,6 @@ _READ_BYTES = 1 << 20
 _CONFIG_BYTES = 16 << 20
 # Git makes no links in the first two, and never writes through one there. Hooks are guarded.
 _UNSEARCHED = ("objects", "lfs", "annex", "hooks")
-_GIT_TIMEOUT_S = 60
 
 
 class ConfigCopy:
@@ -182,7 +181,7 @@ class GitAudit:
 
         `git status` enters each, and runs what its config names.
         """
-        with suppress(FileNotFoundError, subprocess.CalledProcessError):
+        with suppress(GitError, subprocess.CalledProcessError):
             entries = self._git("ls-files", "--stage", "-z")
             names = map(os.fsdecode, re.findall(rb"(?:\A|\0)160000 [^\t]*\t([^\0]*)", entries))
             links = {name: self._repository.root / name / ".git" for name in names}
@@ -191,14 +190,14 @@ class GitAudit:
         return set()
 
     def _git(self, *words: str) -> bytes:
-        repository = self._repository
-        inert = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}")
+        place = [f"--git-dir={self._repository.git_dir}", "--work-tree=."]
+        argv, env = git_command(self._repository.root, [*place, *words])
         return subprocess.run(
-            ["git", *inert, f"--git-dir={repository.git_dir}", "--work-tree=.", *words],
-            cwd=repository.root,
-            env={"PATH": GIT_PATH, "GIT_ALLOW_PROTOCOL": ""},
+            argv,
+            # Writing the index can run a filter that the person's own config names.
+            env=env | {"GIT_CONFIG_GLOBAL": os.devnull},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_GIT_TIMEOUT_S,
+            timeout=TIMEOUT_S,
             check=True,
         ).stdout

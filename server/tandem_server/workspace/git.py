@@ -142,13 +142,12 @@ def git_query(cwd: str | Path, *words: str, stdin: bytes = b"", **variables: str
     It blocks.
     """
     assert words[0] in QUERIES
-    if not (program := shutil.which("git", path=GIT_PATH)):
-        raise GitError(NO_GIT)
+    argv, env = git_command(cwd, ["--no-replace-objects", *words])
     try:
         with _output_file() as output:
             done = subprocess.run(
-                [program, "--no-pager", "--no-replace-objects", "-C", cwd, *words],
-                env=_environment(SETTINGS) | variables,
+                argv,
+                env=env | variables,
                 input=stdin,
                 stdout=output,
                 stderr=PIPE,
@@ -205,23 +204,28 @@ def _config_line(name: str, value: str) -> str:
     return f'[{section}] {key} = "{escaped}"\n'
 
 
-def _environment(settings: dict[str, str]) -> dict[str, str]:
+def git_command(
+    cwd: str | Path, words: list[str], settings: dict[str, str] = SETTINGS
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the arguments and the variables that run the system's git with these settings."""
+    if not (program := shutil.which("git", path=GIT_PATH)):
+        raise GitError(NO_GIT)
     env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
     # Unlike `-c`, these take a name with `=` in it.
     for number, (name, value) in enumerate(settings.items()):
         env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
-    return env | ENVIRONMENT | {"GIT_CONFIG_COUNT": str(len(settings))}
+    env |= ENVIRONMENT | {"GIT_CONFIG_COUNT": str(len(settings))}
+    return [program, "--no-pager", "-C", str(cwd), *words], env
 
 
 async def _run(
     cwd: str | Path, words: list[str], settings: dict[str, str], limit: int, **variables: str
 ) -> GitResult:
-    if not (program := shutil.which("git", path=GIT_PATH)):
-        raise GitError(NO_GIT)
+    argv, env = git_command(cwd, words, settings)
     try:
         done = await run_program(
-            [program, "--no-pager", "-C", str(cwd), *words],
-            _environment(settings) | variables,
+            argv,
+            env | variables,
             timeout_s=TIMEOUT_S,
             max_bytes=limit,
             max_error_bytes=MAX_ERROR_BYTES,
