@@ -13,6 +13,10 @@ from tandem_protocol.vocabulary import Role
 MCP_PREFIX = "mcp__"
 # The tool with which the model asks the person questions.
 QUESTION_TOOL = "request_user_input"
+# The other tools of features that code outside those features has to know.
+RECALL_TOOL = "recall"
+APPLY_WORKTREE_TOOL = "apply_worktree"
+APPLY_PROPOSAL_TOOL = "apply_proposal"
 
 ItemStatus = Literal["inProgress", "completed", "failed", "declined"]
 

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from tandem_protocol.items import RECALL_TOOL
 from tandem_protocol.vocabulary import ApprovalPolicy, SandboxMode
 from tandem_server.core.conversation import WireApi
 from tandem_server.core.globs import check_pattern
@@ -221,7 +222,7 @@ class SubagentRole(Table):
 
         A role always keeps `recall`, since hidden output is read back with it.
         """
-        wanted = ("*",) if self.tools is None else ("recall", *self.tools)
+        wanted = ("*",) if self.tools is None else (RECALL_TOOL, *self.tools)
         listed = any(fnmatchcase(tool, each) for each in wanted)
         return listed and not any(fnmatchcase(tool, each) for each in self.disallowed_tools)
 

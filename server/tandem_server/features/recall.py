@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 from pydantic import Field
 
-from tandem_protocol.items import DynamicToolCall
+from tandem_protocol.items import RECALL_TOOL, DynamicToolCall
 from tandem_server.agent.tool import Action, BadArguments, ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import BYTES_PER_TOKEN, ToolResult
 from tandem_server.core.errors import NotFound
-from tandem_server.ledger.history import RECALL, Passage, passages, visible_entries
+from tandem_server.ledger.history import Passage, passages, visible_entries
 from tandem_server.threads.feature import Feature
 from tandem_server.tools.base import TypedTool
 
@@ -25,7 +25,7 @@ EXCERPT_CHARS = 600
 class Recall(TypedTool):
     """The tool that searches the thread's history, or reads one passage of it."""
 
-    name = RECALL
+    name = RECALL_TOOL
     description = "Search this thread's earlier messages and tool output, even if compacted away."
 
     query: str = Field(max_length=1000, description="Words, or an id like #3.5.1 to read it all.")

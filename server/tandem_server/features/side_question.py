@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import reduce
 
-from tandem_protocol.items import TextInput
+from tandem_protocol.items import RECALL_TOOL, TextInput
 from tandem_protocol.methods import turns as m
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.turn import Turn
@@ -23,7 +23,7 @@ BRIEF = (
     "elsewhere and will not see this exchange."
 )
 # The other tools stay listed, so that the provider's cache of the thread still serves.
-READING_TOOLS = {"exec_command", "write_stdin", "read_file", "recall"}
+READING_TOOLS = {"exec_command", "write_stdin", "read_file", RECALL_TOOL}
 
 
 class OnlyReading(TurnPart):

@@ -12,6 +12,7 @@ from typing import assert_never
 
 from tandem_protocol import items
 from tandem_protocol.client_tools import ToolText
+from tandem_protocol.items import RECALL_TOOL
 from tandem_server.core.conversation import (
     Entry,
     Exchange,
@@ -40,7 +41,6 @@ SHARED_HISTORY_CHARS = 48_000
 # That is kept ready for this many senders.
 RECENT_SENDERS = 16
 
-RECALL = "recall"
 # Requests hold this text, so a change would keep older requests from being rebuilt.
 HIDDEN = '[Hidden to make room. To read it again, call recall with the query "{id}".]'
 
@@ -404,7 +404,7 @@ def passages(turns: list[tuple[int, list[Entry]]]) -> Iterator[Passage]:
                 yield Passage(_id(number, index), "your reply", text)
             calls = (part for part in entry.parts if isinstance(part, ToolCall))
             for place, (call, result) in enumerate(zip(calls, entry.results, strict=False), 1):
-                if call.name != RECALL:
+                if call.name != RECALL_TOOL:
                     text = f"{call.arguments}\n{result.text}"
                     yield Passage(_id(number, index, place), call.name, text)
 
@@ -437,7 +437,7 @@ def _hidden(entry: Exchange, where: tuple[int, int], min_chars: int) -> Iterator
         is_marked = result.text.startswith("<tandem:")
         if (len(result.text) < min_chars and not result.images) or is_marked:
             yield result
-        elif call.name == RECALL or result.images:
+        elif call.name == RECALL_TOOL or result.images:
             yield ToolResult(text="[Hidden to make room. Repeat the call if you need it.]")
         else:
             yield ToolResult(text=HIDDEN.format(id=_id(*where, place)), is_error=result.is_error)

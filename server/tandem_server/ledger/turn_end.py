@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from tandem_protocol.items import APPLY_PROPOSAL_TOOL
 from tandem_protocol.turns import Proposal, TurnError
 from tandem_server.core.conversation import ToolCall, ToolResult
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_state import TurnState
 
-APPLY_PROPOSAL = "apply_proposal"
 NOT_RUN = "The turn ended before this call ran."
 CUT_SHORT = (
     "The turn ended while this call was under way. It may have done some or all of its work, and "
@@ -61,7 +61,7 @@ def staged_proposal(turn: TurnState) -> r.Proposed | None:
     proposal = Proposal(
         id=turn.staged_by, turn_id=turn.id, sender=turn.view.sender, changes=changes
     )
-    call = ToolCall(id=proposal.id, name=APPLY_PROPOSAL, arguments="{}")
+    call = ToolCall(id=proposal.id, name=APPLY_PROPOSAL_TOOL, arguments="{}")
     return r.Proposed(turn=turn.id, proposal=proposal, call=call, edits=edits)
 
 

@@ -10,6 +10,7 @@ from difflib import unified_diff
 from pathlib import Path
 from typing import BinaryIO
 
+from tandem_protocol.items import RECALL_TOOL
 from tandem_protocol.methods.daemon import TokenCreate
 from tandem_protocol.methods.turns import TurnRedo, TurnUndo
 from tandem_sdk import Client, LiveThread, RpcError
@@ -49,7 +50,7 @@ def reason_to_skip(call: Call) -> str | None:
         return "it was refused"
     if not is_decided(call) or call.outcome is None or call.result == CUT_OFF:
         return "it never ran"
-    if call.tool == "recall":
+    if call.tool == RECALL_TOOL:
         return "it reads the recorded thread, and no files"
     is_guarded = any(gate.name == "sandbox" and gate.by == FILE_GUARDS for gate in call.gates)
     if call.tool not in (*SANDBOXED_TOOLS, "update_plan") and not is_guarded:

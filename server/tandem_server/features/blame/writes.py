@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tandem_protocol.home import Home
-from tandem_protocol.items import CommandExecution
+from tandem_protocol.items import APPLY_WORKTREE_TOOL, CommandExecution
 from tandem_protocol.kinds import KINDS
 from tandem_server.core.checkpoints import Checkpoint, EditedFile, FileEntry, Span, TurnFiles
 from tandem_server.core.conversation import ToolCall
@@ -112,7 +112,7 @@ class _Reader:
                 turn.applies = {
                     item_id
                     for item_id, part in calls
-                    if isinstance(part, ToolCall) and part.name == "apply_worktree"
+                    if isinstance(part, ToolCall) and part.name == APPLY_WORKTREE_TOOL
                 }
             case r.CallDecided():
                 turn.applying = record.item_id in turn.applies
@@ -220,8 +220,8 @@ class WriteIndex(DerivedDatabase):
 
 
 def _matters(line: bytes) -> bool:
-    """Passes over nearly all replies, which are the longest lines."""
-    return b'"model_replied"' not in line[:30] or b'"apply_worktree"' in line
+    """Returns False for nearly all replies, which are the longest lines."""
+    return b'"model_replied"' not in line[:30] or APPLY_WORKTREE_TOOL.encode() in line
 
 
 def _forget(db: sqlite3.Connection, thread_id: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tandem_protocol.items import FileChange, Sender, ToolItem
+from tandem_protocol.items import APPLY_PROPOSAL_TOOL, FileChange, Sender, ToolItem
 from tandem_protocol.kinds import Work
 from tandem_protocol.methods import bridges as m
 from tandem_server.agent.dispatch import MAX_PENDING_PROPOSALS, dispatch
@@ -18,7 +18,7 @@ from tandem_server.core.errors import NotFound, TandemError
 from tandem_server.features.bridge.apply import ProposalConflict, plan_proposal
 from tandem_server.features.bridge.feature import BridgeLink
 from tandem_server.ledger import records as r
-from tandem_server.ledger.turn_end import APPLY_PROPOSAL, propose_staged
+from tandem_server.ledger.turn_end import propose_staged
 from tandem_server.policy.access import owns
 from tandem_server.policy.trust import configures_agents
 from tandem_server.rpc.daemon import Caller
@@ -48,7 +48,7 @@ SENDING = " A hub_send is kept for a person's review too."
 class ApplyProposal(Parameters):
     """The call that writes an accepted change. No model is offered it."""
 
-    name = APPLY_PROPOSAL
+    name = APPLY_PROPOSAL_TOOL
     description = "Apply the change that a person has accepted."
 
 

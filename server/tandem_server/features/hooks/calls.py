@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tandem_protocol.items import FileChange
+from tandem_protocol.items import APPLY_PROPOSAL_TOOL, APPLY_WORKTREE_TOOL, FileChange
 from tandem_server.agent.feature import CheckedCall
 from tandem_server.core.errors import TandemError
 from tandem_server.core.shell import commands_in
@@ -116,7 +116,7 @@ def views_of(tool: str, arguments: Mapping[str, Any], cwd: str) -> list[CallView
                 names = ("Write", "Edit") if each.kind == "add" else ("Edit", "Write")
                 views += _change(each, (*names, "MultiEdit", PATCH), {}, cwd)
             return views
-        case "apply_worktree" | "apply_proposal":
+        case _ if tool in (APPLY_WORKTREE_TOOL, APPLY_PROPOSAL_TOOL):
             editing = ("Edit", "Write", "MultiEdit", PATCH, tool)
             sections = (_section(**each) for each in arguments["changes"])
             return [view for each in sections for view in _change(each, editing, {}, cwd)]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from tandem_protocol.items import DynamicToolCall
+from tandem_protocol.items import APPLY_WORKTREE_TOOL, DynamicToolCall
 from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.tool import Action, Arguments, BadArguments, Tool, ToolOutput
 from tandem_server.agent.turn import Turn
@@ -39,7 +39,7 @@ class WaitAgents(Parameters):
 class ApplyWorktree(Parameters):
     """The arguments of the tool that brings a subagent's changes over."""
 
-    name = "apply_worktree"
+    name = APPLY_WORKTREE_TOOL
     description = "Merge a subagent's changes into the working folder, all or none."
 
     worktree: str
