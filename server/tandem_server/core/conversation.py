@@ -102,6 +102,22 @@ class Usage(Stored):
         return Usage(estimated=sums.pop("estimated") or None, **sums)
 
 
+# Claude Code's names for our tools, which people's hooks, rules and agents' files use.
+CLAUDE_NAMES = {
+    "exec_command": ("Bash",),
+    "read_file": ("Read",),
+    "edit_file": ("Edit", "MultiEdit"),
+    "write_file": ("Write",),
+    "spawn_agent": ("Task", "Agent"),
+    "update_plan": ("TodoWrite",),
+    "request_user_input": ("AskUserQuestion",),
+    "web_fetch": ("WebFetch",),
+    "web_search": ("WebSearch",),
+}
+# Our tool for each of those names, in lower case.
+OWN_NAMES = {name.lower(): own for own, names in CLAUDE_NAMES.items() for name in names}
+
+
 class ToolSpec(Stored):
     """A tool as it is described to the model."""
 

@@ -17,6 +17,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tandem_server.core.conversation import OWN_NAMES
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import (
     read_settings,
@@ -34,8 +35,7 @@ _CLAUDE_DECISIONS: dict[str, Decision] = {"deny": "forbid", "ask": "ask", "allow
 _CODEX_DECISIONS: dict[str, Decision] = {"forbidden": "forbid", "prompt": "ask", "allow": "allow"}
 _PATH_TOOLS = dict.fromkeys(("read", "grep", "glob", "ls"), "Read")
 _PATH_TOOLS |= dict.fromkeys(("edit", "write", "multiedit", "notebookedit"), "Edit")
-# A rule for one of these holds without a pattern, and for the last three also with one.
-_TOOLS = ("read", "edit", "write", "multiedit", "todowrite", "websearch")
+# A rule for one of these may have a pattern too.
 _PATTERN_TOOLS = ("webfetch", "agent", "task")
 _PARAMETER = re.compile(
     r"(command|description|timeout|run_in_background|dangerously\w+)\s*:(?!\*$)"
@@ -177,7 +177,7 @@ def _add_permission(file: GuardFile, decision: Decision, entry: str, source: str
         return None
     if pattern and name in _PATH_TOOLS:
         tool = _PATH_TOOLS[name]
-    elif not (name in (*_TOOLS, *_PATTERN_TOOLS) or name.startswith("mcp__") or "*" in name):
+    elif not (name in OWN_NAMES or name.startswith("mcp__") or "*" in name):
         return "Tandem has no such tool to refuse"
     elif pattern and (name not in _PATTERN_TOOLS or ":" in pattern.removeprefix("domain:")):
         return "Tandem does not match on a parameter"

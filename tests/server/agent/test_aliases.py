@@ -7,9 +7,9 @@ import pytest
 
 from support.extending import hooks_json, outputs, tool_names, write
 from tandem_sdk.testing.model import call, shell
-from tandem_server.agent.aliases import canonical
+from tandem_server.agent.aliases import canonical, own_name
 from tandem_server.agent.tool import BadArguments, Tool
-from tandem_server.core.conversation import ToolSpec
+from tandem_server.core.conversation import CLAUDE_NAMES, ToolSpec
 from tandem_server.features.plan import UpdatePlan
 from tandem_server.tools.base import bind, checked
 from tandem_server.tools.files import ApplyPatch, EditFile, ReadFile, WriteFile
@@ -202,3 +202,8 @@ async def test_a_model_is_shown_its_own_edit_format_and_may_use_the_others(tande
     assert await listed("gpt-5.5") == ["write_file"]
     for told in await outputs(thread, model, shell(HERE), call("edit_file", **EDIT)):
         assert "has no tool" in told
+
+
+def test_a_model_may_call_each_tool_by_the_name_that_hooks_and_rules_have_for_it():
+    for own, names in CLAUDE_NAMES.items():
+        assert {own_name(name, CLAUDE_NAMES) for name in names} == {own}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from tandem_protocol.items import APPLY_PROPOSAL_TOOL, APPLY_WORKTREE_TOOL, FileChange
 from tandem_server.agent.feature import CheckedCall
+from tandem_server.core.conversation import CLAUDE_NAMES
 from tandem_server.core.errors import TandemError
 from tandem_server.core.shell import commands_in
 from tandem_server.core.shell_parser import EXPANSION
@@ -24,13 +25,6 @@ PATCH = "apply_patch"
 READ_TOOLS = ("read_file", "find_symbol")
 # A file that no name of the call is seen to lead to is shown with this many of its changes.
 MAX_GUESSED_VIEWS = 10
-_ALIASES = {
-    "spawn_agent": ("Task", "Agent"),
-    "update_plan": ("TodoWrite",),
-    "request_user_input": ("AskUserQuestion",),
-    "web_fetch": ("WebFetch",),
-    "web_search": ("WebSearch",),
-}
 
 
 @dataclass(frozen=True)
@@ -121,7 +115,7 @@ def views_of(tool: str, arguments: Mapping[str, Any], cwd: str) -> list[CallView
             sections = (_section(**each) for each in arguments["changes"])
             return [view for each in sections for view in _change(each, editing, {}, cwd)]
         case _:
-            return [CallView((tool, *_ALIASES.get(tool, ())), arguments)]
+            return [CallView((tool, *CLAUDE_NAMES.get(tool, ())), arguments)]
 
 
 def files_reached(call: CheckedCall, workspace: Workspace) -> list[str]:

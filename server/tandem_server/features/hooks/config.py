@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tandem_protocol.home import Home
+from tandem_server.core.conversation import CLAUDE_NAMES
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import (
     normalize_key,
@@ -29,18 +31,6 @@ MAX_TIMEOUT_S = 3600
 _EVENTS: dict[str, Event] = {event.lower(): event for event in get_args(Event)}
 _NAMES = re.compile(r"[\w|, -]*")
 _PERMISSION_RULE = re.compile(r"(Bash|Edit|Write|Read)\([^|]*\)")
-# What other agents call the tools, which matchers may use too.
-_OTHER_NAMES: tuple[str, ...] = (
-    "Bash",
-    "Edit",
-    "MultiEdit",
-    "Write",
-    "Read",
-    "Task",
-    "Agent",
-    "TodoWrite",
-)
-_OTHER_NAMES += ("AskUserQuestion", "WebFetch", "WebSearch")
 _SECOND_RULE = re.compile(r"\)\s*(&&|\|\|?|,)\s*\w+\(")
 _BLOCKS = "so it blocks all that it matches"
 _ASKS_INSTEAD = "so a human is asked about all that it matches"
@@ -136,7 +126,7 @@ def parse_hooks(
         raise ConfigError(f"{source} is not valid JSON: {error}. Correct that line.") from error
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from error
-    names = (*_OTHER_NAMES, *tool_names)
+    names = (*chain(*CLAUDE_NAMES.values()), *tool_names)
     warnings += dict.fromkeys(
         f"the {hook.event} matcher {hook.matcher!r} names none of Tandem's own tools."
         for hook in hooks

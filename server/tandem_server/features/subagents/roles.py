@@ -11,6 +11,7 @@ from tandem_protocol.text import shorten
 from tandem_server.agent.definitions import Definition, find_definitions, unused_keys
 from tandem_server.agent.setup import Setup
 from tandem_server.core.config import SubagentRole
+from tandem_server.core.conversation import OWN_NAMES
 from tandem_server.core.front_matter import BrokenFile, Markdown
 from tandem_server.policy.locations import AGENT_FOLDERS
 
@@ -20,12 +21,9 @@ _SHELL = ("exec_command", "write_stdin")
 _EDITS = ("apply_patch", "edit_file", "write_file")
 # Tandem's tools for each of Claude Code's and OpenCode's.
 _TOOLS = {
+    **{name: (own,) for name, own in OWN_NAMES.items()},
     **dict.fromkeys(("bash", "shell"), _SHELL),
     **dict.fromkeys(("edit", "write", "multiedit", "patch"), _EDITS),
-    "read": ("read_file",),
-    "webfetch": ("web_fetch",),
-    "websearch": ("web_search",),
-    "todowrite": ("update_plan",),
 }
 # Tandem searches with the shell.
 _SEARCHES = {"grep", "glob", "ls"}
