@@ -19,7 +19,6 @@ from tandem_server.features.hooks.calls import files_reached
 from tandem_server.features.hooks.config import Hook, home_hooks, parse_borrowed_hooks, parse_hooks
 from tandem_server.features.hooks.runner import HookResult, HookRunner
 from tandem_server.ledger import records as r
-from tandem_server.models.catalog import key_variables
 from tandem_server.policy.environment import SafeEnvironment, safe_environment
 from tandem_server.policy.trust import PROJECT_HOOKS
 from tandem_server.rpc.daemon import Caller
@@ -73,17 +72,14 @@ class TurnHooks(TurnPart):
             hooks=hooks,
             processes=turn.terminals.processes,
             authority=turn.authority,
-            backend=turn.config.sandbox_backend,
+            config=turn.config,
             project_root=turn.project.root,
             env=turn.env,
-            drop_env=key_variables(turn.config) if hooks else (),
-            pass_env=turn.config.pass_env,
             thread_id=turn.thread_id,
             turn_id=turn.id,
             model=turn.state.view.model or "",
             transcript_path=turn.ledger.path,
             safe_env=safe_env,
-            hidden=turn.config.hidden_paths,
             owner=turn.terminals.owner_for(turn.id),
         )
 

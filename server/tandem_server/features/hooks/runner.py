@@ -3,22 +3,21 @@
 import asyncio
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import orjson
 
-from tandem_server.agent.commands import Broken, Exited, run_command
+from tandem_server.agent.commands import Broken, Exited, launch_of, run_command
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.core.authority import Authority
-from tandem_server.core.config import SandboxBackend
+from tandem_server.core.config import Config
 from tandem_server.core.text import clip
 from tandem_server.features.hooks.calls import RuleFolders, views_of, with_other_names
 from tandem_server.features.hooks.config import Event, Hook
 from tandem_server.policy.environment import SafeEnvironment
-from tandem_server.sandbox.process import Launch
 from tandem_server.sandbox.processes import Processes
 
 MAX_TEXT_CHARS = 10_000
@@ -165,20 +164,16 @@ class HookRunner:
     processes: Processes
     # The turn's own, never that of an escalated call.
     authority: Authority
-    backend: SandboxBackend
+    config: Config
     project_root: Path
-    # These three are passed on to `Launch`.
     env: Mapping[str, str] = field(repr=False)
-    drop_env: Collection[str]
-    pass_env: Collection[str]
     thread_id: str
     turn_id: str
     model: str
     transcript_path: Path | None = None
     # For the home's hooks, in place of `project_root` and `env`.
     safe_env: SafeEnvironment | None = None
-    # For a project's hooks, these two are passed on to `Launch`.
-    hidden: tuple[str, ...] = ()
+    # For a project's hooks, this is passed on to `Launch`.
     owner: str | None = None
 
     async def pre_tool_use(
@@ -313,17 +308,12 @@ class HookRunner:
             )
         safe_env = None if hook.sandboxed else self.safe_env
         root = hook.root or self.project_root
-        launch = Launch(
-            command=_script(hook, root),
-            cwd=safe_env.folder if safe_env else root,
-            tty=False,
-            authority=authority,
-            backend=self.backend,
-            env=safe_env.env if safe_env else self.env,
-            drop_env=self.drop_env,
-            pass_env=() if authority.workspace_only else self.pass_env,
+        env, cwd = (safe_env.env, safe_env.folder) if safe_env else (self.env, root)
+        launch = launch_of(self.config, env, _script(hook, root), cwd, False, authority)
+        launch = replace(
+            launch,
             output_bytes=OUTPUT_BYTES,
-            hidden=self.hidden if hook.sandboxed else (),
+            hidden=launch.hidden if hook.sandboxed else (),
             owner=self.owner if hook.sandboxed else None,
         )
         stdin = orjson.dumps(common | fields).decode()

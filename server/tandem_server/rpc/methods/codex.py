@@ -4,20 +4,20 @@ import asyncio
 import hashlib
 import shlex
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tandem_protocol.base import Empty
 from tandem_protocol.methods import codex as m
-from tandem_server.agent.commands import Broken, run_command
+from tandem_server.agent.commands import Broken, launch_of, run_command
 from tandem_server.core.config_files import Values, set_keys, split_key
 from tandem_server.core.errors import ConfigError, TandemError
-from tandem_server.models.catalog import key_variables, resolve
+from tandem_server.models.catalog import resolve
 from tandem_server.policy.trust import set_trust
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import PERMISSIONS, project_at, setup_near
 from tandem_server.rpc.router import handles, on_thread
-from tandem_server.sandbox.process import Launch
 from tandem_server.sandbox.processes import Processes
 from tandem_server.threads.live import LiveThread
 
@@ -79,18 +79,11 @@ async def write_config(caller: Caller, request: m.ConfigBatchWrite) -> m.ConfigW
 
 async def execute(caller: Caller, request: m.CommandExec) -> m.Executed:
     setup = await setup_near(caller, request.cwd, {"sandbox_mode": "read-only"})
-    env = {**caller.env, **(request.env or {})}
-    launch = Launch(
-        command=shlex.join(request.command),
-        cwd=Path(setup.authority.workspace),
-        tty=False,
-        authority=setup.authority,
-        backend=setup.config.sandbox_backend,
-        env={name: value for name, value in env.items() if value is not None},
-        drop_env=key_variables(setup.config),
-        hidden=setup.config.hidden_paths,
-        pass_env=(),
-        output_bytes=setup.config.limits.output_bytes,
+    given = {**caller.env, **(request.env or {})}
+    env = {name: value for name, value in given.items() if value is not None}
+    command, cwd = shlex.join(request.command), Path(setup.authority.workspace)
+    launch = replace(
+        launch_of(setup.config, env, command, cwd, False, setup.authority), pass_env=()
     )
     async with aclosing(Processes(caller.daemon.services.launcher)) as processes:
         timeout_s = (request.timeout_ms or EXEC_TIMEOUT_MS) / 1000

@@ -12,6 +12,7 @@ import pytest
 from tandem_protocol.home import Home
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.core.authority import Authority
+from tandem_server.core.config import Config
 from tandem_server.core.conversation import ToolResult
 from tandem_server.features.hooks.config import parse_hooks
 from tandem_server.features.hooks.runner import HookResult, HookRunner
@@ -55,11 +56,9 @@ async def hooks(tmp_path, root, monkeypatch):
             hooks=parse_hooks(content.encode(), "hooks.json", sandboxed=sandboxed).hooks,
             processes=processes,
             authority=Authority(**defaults | powers),
-            backend="auto",
+            config=Config(model_providers={"p": {"base_url": "http://p", "env_key": "PROVIDER"}}),
             project_root=root,
             env={"PATH": os.environ["PATH"], "COLOUR": "red", "MY_TOKEN": "t", "PROVIDER": "k"},
-            drop_env={"PROVIDER"},
-            pass_env=(),
             thread_id="thread",
             turn_id="turn",
             model="model",
