@@ -1,10 +1,8 @@
 """Starts a command under an authority, waits for it and reports on it, for tools and features."""
 
 import asyncio
-import secrets
-import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,15 +15,13 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.command_kinds import git_needs, only_reads
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import BYTES_PER_TOKEN, ToolResult, new_id
-from tandem_server.core.errors import LimitExceeded, TandemError
+from tandem_server.core.errors import TandemError
 from tandem_server.core.shell import commands_in
 from tandem_server.ledger import records as r
 from tandem_server.models.catalog import key_variables
 from tandem_server.sandbox.denials import denial_hint
 from tandem_server.sandbox.ports import refusal_hint
 from tandem_server.sandbox.process import Launch, Process
-from tandem_server.sandbox.processes import Processes, StartFailed
-from tandem_server.sandbox.program import shell
 from tandem_server.sandbox.withheld import Withheld, check_git_commands, git_setting
 from tandem_server.workspace.paths import Workspace
 
@@ -40,20 +36,6 @@ HOW_TO_WAIT = (
 )
 
 SHOWN_OUTPUT_TOKENS = 4000
-
-_STDERR_BYTES = 64 << 10
-_CHUNK_CHARS = 1 << 16
-_END_OF_INPUT = "\x04"
-
-# A process has one output, so this holds stderr back and prints: stdout MARK status MARK stderr.
-# The variables are set here since another agent's task gets next to none of the environment.
-_WRAPPER = """\
-export CLAUDE_PROJECT_DIR={root} TANDEM_PROJECT_DIR={root}
-exec 3>&1 2>/dev/null
-held=$({{ {command} 2>&1 >&3 3>&-; printf {mark}%s $? >&3; }} |
-  {{ command -p head -c {limit}; command -p cat >/dev/null; }})
-printf {mark}%s "$held"
-"""
 
 
 def launch_of(
@@ -229,66 +211,3 @@ async def start_shown(turn: Turn, command: str, gates: r.Gates) -> Terminal:
         )
         raise
     return terminal
-
-
-@dataclass(frozen=True)
-class Exited:
-    """A command that ran to its end."""
-
-    code: int
-    stdout: str
-    stderr: str
-
-
-@dataclass(frozen=True)
-class Broken:
-    """A command that gave no result."""
-
-    cause: str
-
-
-async def run_command(
-    processes: Processes, launch: Launch, stdin: str, timeout_s: float, root: Path | None = None
-) -> Exited | Broken:
-    """Runs a command to its end, with stdout and stderr apart.
-
-    `stdin` must hold no control characters, which is true of JSON.
-    """
-    mark = f"@{secrets.token_hex(16)}@"
-    script = _WRAPPER.format(
-        root=shlex.quote(str(root or launch.cwd)),
-        command=shlex.join((*shell(), launch.command)),
-        mark=mark,
-        limit=_STDERR_BYTES,
-    )
-    try:
-        process = await processes.start(
-            replace(launch, command=script), lambda _: None, lambda p: processes.forget(p.id)
-        )
-    except StartFailed as error:
-        return Broken(f"it could not start: {error}")
-    try:
-        async with asyncio.timeout(timeout_s):
-            await _feed(process, stdin)
-            await process.wait(None)
-    except TimeoutError:
-        return Broken(f"it did not finish within its timeout of {timeout_s:g} s")
-    finally:
-        if process.exit_code is None:
-            process.kill()
-    match process.output().split(mark):
-        case [stdout, code, stderr] if code.isdigit():
-            return Exited(int(code), stdout, stderr)
-        case _:
-            return Broken("it was killed, or left a process that kept writing")
-
-
-async def _feed(process: Process, text: str) -> None:
-    text += "\n" + _END_OF_INPUT
-    sent = 0
-    while sent < len(text) and process.exit_code is None:
-        try:
-            process.write(text[sent : sent + _CHUNK_CHARS])
-            sent += _CHUNK_CHARS
-        except LimitExceeded:  # A megabyte is waiting to be read.
-            await process.wait(0.005)

@@ -17,7 +17,7 @@ from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import TandemError
 from tandem_server.core.globs import path_matcher
 from tandem_server.core.text import marked
-from tandem_server.sandbox.processes import run_to_end
+from tandem_server.sandbox.batch import run_to_end
 from tandem_server.threads.feature import Feature
 from tandem_server.threads.live import LiveThread
 

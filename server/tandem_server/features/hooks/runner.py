@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import orjson
 
-from tandem_server.agent.commands import Broken, Exited, launch_of, run_command
+from tandem_server.agent.commands import launch_of
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.core.authority import Authority
 from tandem_server.core.config import Config
@@ -18,6 +18,7 @@ from tandem_server.core.text import clip
 from tandem_server.features.hooks.calls import RuleFolders, views_of, with_other_names
 from tandem_server.features.hooks.config import Event, Hook
 from tandem_server.policy.environment import SafeEnvironment
+from tandem_server.sandbox.batch import Broken, Exited, run_command
 from tandem_server.sandbox.processes import Processes
 
 MAX_TEXT_CHARS = 10_000

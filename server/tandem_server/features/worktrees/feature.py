@@ -18,7 +18,8 @@ from tandem_server.features.worktrees.records import Worktree, first_rows
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import folder_for, setup_at
 from tandem_server.rpc.router import handles
-from tandem_server.sandbox.processes import Processes, run_to_end
+from tandem_server.sandbox.batch import run_to_end
+from tandem_server.sandbox.processes import Processes
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.live import LiveThread
 from tandem_server.workspace.text import printable

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tandem_protocol.base import Empty
 from tandem_protocol.methods import codex as m
-from tandem_server.agent.commands import Broken, launch_of, run_command
+from tandem_server.agent.commands import launch_of
 from tandem_server.core.config_files import Values, set_keys, split_key
 from tandem_server.core.errors import ConfigError, TandemError
 from tandem_server.models.catalog import resolve
@@ -18,6 +18,7 @@ from tandem_server.policy.trust import set_trust
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import PERMISSIONS, project_at, setup_near
 from tandem_server.rpc.router import handles, on_thread
+from tandem_server.sandbox.batch import Broken, run_command
 from tandem_server.sandbox.processes import Processes
 from tandem_server.threads.live import LiveThread
 
