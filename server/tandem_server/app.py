@@ -45,6 +45,7 @@ from tandem_server.rpc.methods import codex, extensions, models, threads, turns
 from tandem_server.rpc.methods import daemon as daemon_methods
 from tandem_server.rpc.router import Router
 from tandem_server.threads.feature import Feature
+from tandem_server.workspace.writes import intents_folder, recover_writes
 
 SETTLED_S = 0.2
 
@@ -113,4 +114,5 @@ async def serve(
     ]
     for feature in daemon.threads.features:
         handlers += feature.handlers()
+    recover_writes(intents_folder(home))
     await Listener(daemon, Router(handlers)).run()

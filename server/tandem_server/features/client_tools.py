@@ -8,8 +8,9 @@ from tandem_server.agent.tool import Action, Arguments, Tool, ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import ToolResult, ToolSpec
 from tandem_server.policy.approval import CallExternalTool
+from tandem_server.threads.client_calls import call_request
 from tandem_server.threads.feature import Feature
-from tandem_server.threads.feed import Subscriber, call_request
+from tandem_server.threads.feed import Subscriber
 from tandem_server.threads.live import LiveThread
 
 

@@ -24,7 +24,6 @@ from tandem_server.rpc import framing
 from tandem_server.rpc.connection import LimitedSocket
 from tandem_server.rpc.daemon import CLOSE_WAIT_S, Caller, Daemon
 from tandem_server.rpc.router import Router
-from tandem_server.workspace.writes import intents_folder, recover_writes
 
 # With this many unanswered, a client's further frames wait in its socket.
 MAX_OPEN_CALLS = 64
@@ -55,7 +54,6 @@ class Listener:
             loop.add_signal_handler(number, self._daemon.stopping.set)
         # It logs a traceback for each probe that connects and hangs up.
         logging.getLogger("websockets").setLevel(logging.CRITICAL)
-        recover_writes(intents_folder(self._daemon.home))
         servers = [await self._listen(each) for each in self._daemon.sockets.values()]
         self._daemon.watch_idle()
         async with asyncio.TaskGroup() as tasks:

@@ -1,20 +1,15 @@
-"""A thread's clients: the events that it sends them, and the calls that they answer for it."""
+"""Sends a thread's events to its clients, each of which gets only what it may see."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-from pydantic import ValidationError
+from typing import Protocol
 
 from tandem_protocol import events as ev
 from tandem_protocol.base import EVERYONE, HUMANS, LOCALS, Wire
-from tandem_protocol.client_tools import ToolCallAnswer, ToolCallRequest
 from tandem_protocol.items import (
     AgentMessage,
     CommandExecution,
-    DynamicToolCall,
     Item,
     Reasoning,
     Sender,
@@ -22,8 +17,6 @@ from tandem_protocol.items import (
 from tandem_protocol.turns import Turn
 from tandem_protocol.vocabulary import Role
 from tandem_server.core.authority import Principal
-from tandem_server.core.conversation import ToolResult
-from tandem_server.core.text import clip
 from tandem_server.ledger.state import ThreadState
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_see
@@ -36,10 +29,6 @@ AUDIENCES: dict[type, tuple[Role, ...]] = {
     ev.BridgeChanged: HUMANS,
     ev.ProcessesChanged: LOCALS,
 }
-
-WAIT_S = 300
-MAX_RESULT_CHARS = 40_000
-UNKNOWN = "The call may or may not have taken effect."
 
 
 class Subscriber(Protocol):
@@ -164,56 +153,3 @@ class Feed:
         if turn_id is None:
             return isinstance(event, PUBLIC)
         return may_see(subscriber.principal, self._state.turns[turn_id])
-
-
-class ClientCalls:
-    """Asks clients to run the tools that they serve, and takes their answers."""
-
-    def __init__(self) -> None:
-        self._open: dict[object, tuple[Subscriber, asyncio.Future[ToolResult]]] = {}
-
-    async def call(self, client: Subscriber, request: ToolCallRequest) -> ToolResult:
-        request_id, result = secrets.token_hex(16), asyncio.Future[ToolResult]()
-        if client.gone:
-            return _failed("The client that serves this tool has left. Nothing was done.")
-        self._open[request_id] = client, result
-        try:
-            client.send(request_frame(request_id, request.method, request))
-            return await asyncio.wait_for(result, WAIT_S)
-        except TimeoutError:
-            return _failed(f"The client gave no answer within {WAIT_S} s. {UNKNOWN}")
-        finally:
-            del self._open[request_id]
-
-    def answer(self, client: Subscriber, request_id: object, answer: Any) -> None:
-        asked, result = self._open.get(request_id, (None, None))
-        if asked is not client or result is None or result.done():
-            return
-        try:
-            parsed = ToolCallAnswer.model_validate(answer)
-        except ValidationError:
-            result.set_result(_failed("The client could not serve this call."))
-            return
-        text = "\n".join(each.text for each in parsed.content_items)
-        text = clip(text, MAX_RESULT_CHARS, whole_words=True)
-        result.set_result(ToolResult(text=text or "No output.", is_error=not parsed.success))
-
-    def forget(self, client: Subscriber) -> None:
-        for asked, result in self._open.values():
-            if asked is client and not result.done():
-                result.set_result(_failed(f"The client left before it answered. {UNKNOWN}"))
-
-
-def _failed(reason: str) -> ToolResult:
-    return ToolResult(text=reason, is_error=True)
-
-
-def call_request(thread_id: str, turn_id: str, item: DynamicToolCall) -> ToolCallRequest:
-    """Returns the request that asks a client to run this call."""
-    return ToolCallRequest(
-        thread_id=thread_id,
-        turn_id=turn_id,
-        call_id=item.id,
-        tool=item.tool,
-        arguments=item.arguments,
-    )

@@ -18,7 +18,8 @@ from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.policy.access import may_widen, still_stands
 from tandem_server.threads.approvals import Approvals
-from tandem_server.threads.feed import ClientCalls, Feed, Subscriber, frame_of
+from tandem_server.threads.client_calls import ClientCalls
+from tandem_server.threads.feed import Feed, Subscriber, frame_of
 from tandem_server.threads.queue import Job, Runner, TurnQueue
 
 T = TypeVar("T")

@@ -26,8 +26,9 @@ from tandem_server.policy.access import require_bindable
 from tandem_server.policy.approval import Send
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
+from tandem_server.threads.client_calls import call_request
 from tandem_server.threads.feature import Feature, Handler
-from tandem_server.threads.feed import Subscriber, call_request, frame_of
+from tandem_server.threads.feed import Subscriber, frame_of
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import Parameters, checked, describe
 
