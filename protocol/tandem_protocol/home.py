@@ -19,6 +19,11 @@ GIT_PATH = (
 IGNORE_USER_FILES = "TANDEM_IGNORE_USER_FILES"
 
 
+def user_folder(env: Mapping[str, str]) -> Path:
+    """Returns the home folder of the user who has this environment."""
+    return Path(env.get("HOME") or Path.home())
+
+
 @dataclass(frozen=True)
 class Home:
     """The folder with one daemon's config, threads and socket."""

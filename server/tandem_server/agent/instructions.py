@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from tandem_protocol.home import user_folder
 from tandem_protocol.text import shorten
 from tandem_server.agent.setup import Setup
 from tandem_server.core.errors import Forbidden, TandemError
@@ -169,7 +170,7 @@ class _Reader:
 
     def _imports(self, file: InstructionFile, text: str) -> Iterator[Path]:
         """Yields the files that `@path` names. Other words with an `@` name none, and are left."""
-        user = self._setup.env.get("HOME") or str(Path.home())
+        user = str(user_folder(self._setup.env))
         for written in _mentions(text):
             name = f"{user}{written[1:]}" if written.startswith("~/") else written
             for each in (name, name.partition("#")[0].rstrip(".,;:!?)*\"'")):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tandem_protocol.diffs import HUNK_HEADER, file_sections, names_in
-from tandem_protocol.items import Change, ChangeKind, FileChange
+from tandem_protocol.items import FileChange
 from tandem_protocol.kinds import Work
 from tandem_protocol.methods import turns as m
 from tandem_server.agent.turn import Turn
@@ -27,14 +27,14 @@ from tandem_server.rpc.router import on_thread
 from tandem_server.threads.admission import admit
 from tandem_server.threads.feature import Feature, Handler, Run
 from tandem_server.threads.live import LiveThread
+from tandem_server.tools.files import shown_change
 from tandem_server.workspace.checkpoints.changes import (
-    file_diff,
     uncommitted_diff,
     version_of,
     work_tree,
 )
 from tandem_server.workspace.checkpoints.tracker import keep_contents
-from tandem_server.workspace.edits import EditPlan
+from tandem_server.workspace.edits import EditPlan, plan_writes
 from tandem_server.workspace.files import (
     MAX_FILE_BYTES,
     Snapshot,
@@ -44,7 +44,6 @@ from tandem_server.workspace.files import (
 )
 from tandem_server.workspace.git import git
 from tandem_server.workspace.paths import Workspace
-from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import Write
 
 CHANGED = "That file has changed since its diff was read, so nothing was done. Look again."
@@ -145,18 +144,6 @@ async def plan_revert(workspace: Workspace, cwd: str, target: m.RevertTarget) ->
     )
 
 
-def _shown(write: Write) -> Change:
-    """Describes a write for the transcript."""
-    before = write.expected.data if write.expected else b""
-    section = "".join(file_diff("file", (0, before), (0, write.data or b"")))
-    hunks = printable("".join(section.partition("\n@@ -")[1:])[1:])
-    if write.expected and write.data is not None:
-        return Change(path=str(write.path), kind=ChangeKind(type="update"), diff=hunks)
-    content = "".join(f"{row[1:]}\n" for row in hunks.split("\n") if row.startswith(("+", "-")))
-    kind = ChangeKind(type="delete" if write.expected else "add")
-    return Change(path=str(write.path), kind=kind, diff=content)
-
-
 async def run_revert(turn: Turn) -> None:
     """Makes the writes as an edit of the turn, and tells the model of them."""
     workspace, target = turn.workspace, turn.request.revert
@@ -166,7 +153,8 @@ async def run_revert(turn: Turn) -> None:
     kept = await asyncio.to_thread(keep_contents, store, turn.thread_id, plan)
     if lost := next((each.lost for each in kept if each.lost), None):
         raise FileError(f"No copy could be kept for undo ({lost}), so nothing was done.")
-    changes = await asyncio.to_thread(list, map(_shown, plan.writes))
+    shown = await asyncio.to_thread(plan_writes, workspace, plan.writes)
+    changes = [shown_change(each) for each in shown.changes]
 
     async def write_and_record() -> None:
         await turn.spans.commit(plan)

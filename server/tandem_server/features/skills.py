@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from tandem_protocol.home import user_folder
 from tandem_protocol.methods import codex as m
 from tandem_protocol.methods.extensions import Extension, Extensions
 from tandem_protocol.text import shorten
@@ -121,7 +122,7 @@ def _roots(workspace: Workspace, project: Project, env: Mapping[str, str]) -> di
     roots: dict[Path, Origin] = dict.fromkeys(project.approved_folders(SKILL_FOLDERS), "project")
     if not workspace.authority.workspace_only:
         roots[workspace.boundaries.skills] = "home"
-        user = Path(env.get("HOME") or Path.home())
+        user = user_folder(env)
         roots.update((user / name, "user") for name in SKILL_FOLDERS)
     return roots
 

@@ -56,6 +56,11 @@ class Checkout(BaseModel, defer_build=True):
     # For a linked worktree, this is the main checkout.
     main: str | None = None
 
+    @property
+    def project(self) -> str | None:
+        """Returns the main checkout, which all worktrees of a repository count toward."""
+        return self.main or self.root
+
 
 class ThreadCreated(Base):
     """The thread was created. This is always the first line."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem_protocol.bridges import TOKEN_PREFIX
-from tandem_protocol.home import Home
+from tandem_protocol.home import Home, user_folder
 from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.authority import Authority, Principal
 from tandem_server.core.files import storage_error
@@ -62,7 +62,7 @@ def safe_environment(
     home: Home, project: Project, authority: Authority, env: Mapping[str, str]
 ) -> SafeEnvironment:
     """Takes the project's folders out of the search paths, and picks a folder. Blocks."""
-    user = Path(os.path.realpath(env.get("HOME") or Path.home()))
+    user = Path(os.path.realpath(user_folder(env)))
     folders = {project.root, project.identity, *map(Path, authority.writable)}
     # Someone who works in their home folder has all of their programs in the workspace.
     theirs = [folder for folder in folders if not user.is_relative_to(folder)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from tandem_protocol.home import user_folder
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.globs import Glob
 from tandem_server.policy.guard_files import GuardFile, ToolRule, read_guard_file
@@ -128,5 +129,5 @@ def find_guards(project: Project, enclosing: Sequence[Project], env: Mapping[str
             replace(rule, quotable=source.trusted, root=source.root)
             for rule in source.file.tool_rules
         )
-    user_home = env.get("HOME") or str(Path.home())
+    user_home = str(user_folder(env))
     return Guards(tuple(sources.values()), tuple(rules), tuple(tool_rules), user_home)

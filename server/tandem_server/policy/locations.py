@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from tandem_protocol.home import IGNORE_USER_FILES
+from tandem_protocol.home import IGNORE_USER_FILES, user_folder
 from tandem_server.core.files import is_settled, stamp_of
 
 OVERRIDE = "AGENTS.override.md"
@@ -66,7 +66,7 @@ def existing_for_user(env: Mapping[str, str], names: Iterable[str]) -> dict[str,
     """Does what `existing` does for the user's own files, which variables may move."""
     if env.get(IGNORE_USER_FILES, "0") not in ("", "0"):
         return {}
-    user = Path(env.get("HOME") or Path.home())
+    user = user_folder(env)
     listed = _names_in(str(user))
     config = env.get("XDG_CONFIG_HOME") or (f"{user}/.config" if ".config" in listed else "")
     moved = {

@@ -176,7 +176,7 @@ class _Reader:
             new=_blob(new),
             via="other" if turn.by_person else via,
             model=turn.model,
-            project=(checkout.main or checkout.root) if checkout else None,
+            project=checkout.project if checkout else None,
             copied_from=source.model_dump_json() if source else None,
         )
         self.writes.append(write)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import orjson
 
+from tandem_protocol.home import user_folder
 from tandem_server.agent.commands import launch_of
 from tandem_server.agent.tool import ToolOutput
 from tandem_server.core.authority import Authority
@@ -252,7 +253,7 @@ class HookRunner:
     ) -> dict[Hook, list[Fields]]:
         """Gives each view of the call to each hook that selects it, and to a command only once."""
         cwd = self.authority.workspace
-        user = self.env.get("HOME") or str(Path.home())
+        user = str(user_folder(self.env))
 
         def folders(hook: Hook) -> RuleFolders:
             return RuleFolders(cwd, str(hook.root or self.project_root), user)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from tandem_protocol.home import user_folder
 from tandem_protocol.methods.imports import OtherAgent
 from tandem_protocol.secrets import REDACTED, is_secret_name, redact
 from tandem_server.core.config import VARIABLE, McpServerConfig, ProviderConfig, plain_key
@@ -75,7 +76,7 @@ def _is_secret(name: str) -> bool:
 def find_settings(env: Mapping[str, str], cwd: str, warnings: list[str]) -> list[Setting]:
     """Returns what can be imported. Whatever cannot gets a warning that says why."""
     found = existing_for_user(env, [".claude/settings.json", ".codex/config.toml"])
-    user = env.get("CLAUDE_CONFIG_DIR") or env.get("HOME") or Path.home()
+    user = env.get("CLAUDE_CONFIG_DIR") or user_folder(env)
     settings: list[Setting] = []
     sources: list[tuple[OtherAgent, Path | None, Callable[[str], Any], Entries]] = [
         ("claude-code", Path(user, ".claude.json"), json.loads, _claude_servers),

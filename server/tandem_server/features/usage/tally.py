@@ -76,7 +76,7 @@ def project_of(checkout: r.Checkout | None, cwd: str) -> str:
 
     A worktree counts toward the repository that it was made from.
     """
-    return (checkout and (checkout.main or checkout.root)) or cwd
+    return (checkout and checkout.project) or cwd
 
 
 def tally(lines: Iterable[bytes]) -> dict[Group, Sums]:
