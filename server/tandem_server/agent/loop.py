@@ -117,7 +117,9 @@ class Sampler:
                 self._retries.count(flaw)
                 if flaw is None:
                     return reply
-                turn.warn(f"{flaw.problem}. {r.ASKING[flaw.partial]}")
+                turn.warn(
+                    f"{flaw.problem}. {r.ASKING_FOR_REST if flaw.partial else r.ASKING_AGAIN}"
+                )
                 if turn.state.step:
                     return reply
                 if flaw.restarts:

@@ -78,8 +78,8 @@ async def record_read(turn: Turn, action: Action, done: ToolOutput) -> None:
     """Records the files that a finished call has shown to the model."""
     if not _is_followed(turn):
         return
-    if (reading := done.reading) and reading.data is not None:
-        files = {reading.path: (reading.data, reading.complete)}
+    if (view := done.file) and view.data is not None:
+        files = {view.path: (view.data, view.complete)}
         _record(turn, await asyncio.to_thread(_after_reading, turn, files))
     elif isinstance(item := action.item, CommandExecution) and PRINTS_FILES.search(item.command):
         _record(turn, await asyncio.to_thread(_after_printing, turn, item, done.result.text))

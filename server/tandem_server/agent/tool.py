@@ -33,7 +33,7 @@ class ToolOutput:
     # The text's markers are ours. In any other result, what looks like one is escaped.
     marked: bool = False
     # The file that it shows.
-    reading: FileView | None = None
+    file: FileView | None = None
     # For hooks: what a command printed, without our header, and its exit code once it has one.
     stdout: str | None = None
     exit_code: int | None = None

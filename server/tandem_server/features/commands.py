@@ -25,7 +25,7 @@ from tandem_server.policy.locations import COMMAND_FOLDERS
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import setup_at
 from tandem_server.rpc.router import handles
-from tandem_server.threads.feature import Feature, Handler, serving
+from tandem_server.threads.feature import Feature, Handler, features_for
 from tandem_server.threads.live import LiveThread
 from tandem_server.threads.registry import Registry
 
@@ -126,7 +126,7 @@ class CommandsFeature(Feature):
         Of two commands with one name, that of the earlier feature wins.
         """
         found: dict[str, SlashCommand] = {}
-        for feature in serving(self._threads.features, setup):
+        for feature in features_for(self._threads.features, setup):
             for command in await feature.commands(thread, setup, warnings):
                 found.setdefault(command.name.casefold(), command)
         return list(found.values())

@@ -26,7 +26,7 @@ BRIEF = (
 READING_TOOLS = {"exec_command", "write_stdin", "read_file", RECALL_TOOL}
 
 
-class OnlyReading(TurnPart):
+class ReadOnlyGuard(TurnPart):
     """Refuses the tools that the read-only sandbox does not hold, such as those of MCP servers."""
 
     def __init__(self, turn: Turn) -> None:
@@ -87,4 +87,4 @@ class SideQuestionFeature(Feature):
         return [on_thread(m.SideQuestion, ask)]
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart | None:
-        return OnlyReading(turn) if turn.request.side_question else None
+        return ReadOnlyGuard(turn) if turn.request.side_question else None

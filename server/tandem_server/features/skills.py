@@ -221,7 +221,7 @@ class TurnSkills(TurnPart):
 
     async def amend_output(self, call: CheckedCall, output: ToolOutput) -> ToolOutput:
         """Marks a listed skill that the model has read. The text of any other file is only data."""
-        file = output.reading
+        file = output.file
         if file is not None and await asyncio.to_thread(self._is_listed, file.path):
             return replace(output, result=ToolResult(text=marked("skill", file.text)))
         return output

@@ -40,11 +40,11 @@ QUOTED_CHARS = 200
 
 
 async def undo(caller: Caller, request: m.TurnUndo, thread: LiveThread) -> m.Reverted:
-    return await revert(thread, caller, request, redo=False)
+    return await undo_turn(thread, caller, request, redo=False)
 
 
 async def redo(caller: Caller, request: m.TurnRedo, thread: LiveThread) -> m.Reverted:
-    return await revert(thread, caller, request, redo=True)
+    return await undo_turn(thread, caller, request, redo=True)
 
 
 async def diff(caller: Caller, request: m.DiffRead, thread: LiveThread) -> m.Diff:
@@ -68,7 +68,7 @@ async def revert_thread(caller: Caller, request: ThreadRevert, thread: LiveThrea
     for turn in reversed(history.outlines(len(kept))):
         with suppress(NotFound):  # It is undone already, never started, or is a task.
             undo = Revert(thread_id=thread.id, turn_id=turn.id, files=False)
-            await revert(thread, caller, undo, redo=False)
+            await undo_turn(thread, caller, undo, redo=False)
     caller.notify(ThreadReverted(thread_id=thread.id))  # Codex's TUI exits if this does not come.
     while kept and (undone := kept[-1].undone) and undone.conversation:
         kept.pop()
@@ -80,7 +80,7 @@ async def revert_thread(caller: Caller, request: ThreadRevert, thread: LiveThrea
     )
 
 
-async def revert(
+async def undo_turn(
     thread: LiveThread, caller: Subscriber, request: Revert, *, redo: bool
 ) -> Reverted:
     async with thread.admission:

@@ -23,7 +23,8 @@ from tandem_protocol.items import (
     UserMessage,
 )
 from tandem_protocol.threads import Grant
-from tandem_protocol.turns import Turn, TurnAuthority, Undone
+from tandem_protocol.turns import Turn as TurnView
+from tandem_protocol.turns import TurnAuthority, Undone
 from tandem_server.core.authority import Authority
 from tandem_server.core.checkpoints import Span
 from tandem_server.core.config_files import merge
@@ -233,7 +234,7 @@ def _proposal_status(turn: TurnState) -> str:
     return "applied" if any(call.status == "completed" for call in calls) else "failed"
 
 
-def _with_items(turn: TurnState, items: list[Item]) -> Turn:
+def _with_items(turn: TurnState, items: list[Item]) -> TurnView:
     return turn.view.model_copy(update={"items": items})
 
 

@@ -17,8 +17,8 @@ from tandem_protocol.home import Home
 from tandem_protocol.items import AgentMessage, UserMessage
 from tandem_protocol.vocabulary import EXEC_CLIENT
 from tandem_server.core.errors import StorageError, TandemError
+from tandem_server.ledger.board_row import Totals, row_of
 from tandem_server.ledger.cache import StateCache
-from tandem_server.ledger.digest import Totals, row_of
 from tandem_server.ledger.fold import fold
 from tandem_server.ledger.ledger import read_ledger
 from tandem_server.ledger.state import ThreadState

@@ -31,7 +31,8 @@ FORMAT = 2
 # Context that is taken back is replaced by this text.
 WITHDRAWN = "This no longer applies."
 # How the warning ends for a reply that is dropped, and for one that is partial.
-ASKING = ("Asking again.", "Asking for the rest.")
+ASKING_AGAIN = "Asking again."
+ASKING_FOR_REST = "Asking for the rest."
 # A line's last field is the CRC-32 of the bytes before it.
 CHECKSUM = re.compile(rb',"crc":"([0-9a-f]{8})"}')
 CHECKSUM_BYTES = len(b',"crc":"00000000"}')

@@ -7,7 +7,8 @@ from typing import Any
 
 from tandem_protocol.items import Change, Item
 from tandem_protocol.kinds import KINDS, KindTraits, TurnKind
-from tandem_protocol.turns import Proposal, Tokens, Turn, TurnStatus, Undone
+from tandem_protocol.turns import Proposal, Tokens, TurnStatus, Undone
+from tandem_protocol.turns import Turn as TurnView
 from tandem_server.core.authority import Authority
 from tandem_server.core.checkpoints import EditedFile, Span, TurnFiles
 from tandem_server.core.conversation import Entry, Message, ModelChoice, ToolCall, ToolResult, Usage
@@ -87,7 +88,7 @@ class TurnState:
     """All that is known of one turn."""
 
     # Clients are shown this. It changes in place, so encode or copy it before the next record.
-    view: Turn
+    view: TurnView
     # These count from 0 among all turns, and in the history. A queued turn has no position yet.
     number: int = 0
     position: int | None = None

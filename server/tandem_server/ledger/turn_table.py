@@ -15,7 +15,8 @@ from typing import Any, overload
 from weakref import WeakValueDictionary
 
 from tandem_protocol.kinds import TurnKind
-from tandem_protocol.turns import Turn, TurnStatus, Undone
+from tandem_protocol.turns import Turn as TurnView
+from tandem_protocol.turns import TurnStatus, Undone
 from tandem_server.core.conversation import Entry
 from tandem_server.ledger import records as r
 from tandem_server.ledger.compact import Blobs, Keys, Names
@@ -173,7 +174,7 @@ class TurnTable(Mapping[str, TurnState]):
         return len(self.ids)
 
     def add(self, turn_id: str) -> TurnState:
-        turn = TurnState(Turn(id=turn_id), number=self.ids.add(turn_id))
+        turn = TurnState(TurnView(id=turn_id), number=self.ids.add(turn_id))
         self.live[turn.number] = turn
         return turn
 

@@ -34,7 +34,7 @@ NOBODY_HERE = "No human is attached to the thread."
 
 
 @dataclass(frozen=True)
-class Waiting:
+class OpenQuestion:
     """The question that is open, and the future of its answer."""
 
     turn: TurnState
@@ -50,7 +50,7 @@ class Approvals:
     """Asks a thread's humans one question at a time, and records each answer."""
 
     def __init__(self, ledger: Ledger, feed: Feed, on_change: Callable[[], None]) -> None:
-        self.waiting: Waiting | None = None
+        self.waiting: OpenQuestion | None = None
         # While set, only this client is asked.
         self.holder: Subscriber | None = None
         self._one_at_a_time = asyncio.Lock()
@@ -170,7 +170,9 @@ class Approvals:
     async def _wait(
         self, turn: TurnState, request: ApprovalRequest, patience_s: float | None
     ) -> Answer:
-        self.waiting = waiting = Waiting(turn, request, asyncio.get_running_loop().create_future())
+        self.waiting = waiting = OpenQuestion(
+            turn, request, asyncio.get_running_loop().create_future()
+        )
         try:
             self._on_change()
             for human in self._humans():

@@ -94,7 +94,7 @@ class Feature:
         """Runs when the daemon has closed its threads."""
 
 
-def serving(features: Sequence[Feature], setup: Setup) -> list[Feature]:
+def features_for(features: Sequence[Feature], setup: Setup) -> list[Feature]:
     """Returns the features that a turn with this setup gets."""
     is_task = setup.principal.role == "agent" or setup.authority.workspace_only
     return [

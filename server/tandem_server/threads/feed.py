@@ -14,7 +14,7 @@ from tandem_protocol.items import (
     Reasoning,
     Sender,
 )
-from tandem_protocol.turns import Turn
+from tandem_protocol.turns import Turn as TurnView
 from tandem_protocol.vocabulary import Role
 from tandem_server.core.authority import Principal
 from tandem_server.ledger.state import ThreadState
@@ -55,9 +55,11 @@ def request_frame(id: str | int, method: str, params: Wire) -> bytes:
     return f'{{"id":"{id}","method":"{method}","params":{params.model_dump_json()}}}'.encode()
 
 
-def outline(turn: Turn) -> Turn:
+def outline(turn: TurnView) -> TurnView:
     """Returns a turn with its start and end, and nothing of what was in it."""
-    return Turn(id=turn.id, status=turn.status, position=turn.position, started_at=turn.started_at)
+    return TurnView(
+        id=turn.id, status=turn.status, position=turn.position, started_at=turn.started_at
+    )
 
 
 @dataclass

@@ -22,7 +22,7 @@ from tandem_server.ledger.history import history_of
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
 from tandem_server.policy.access import require_bindable, require_folder
-from tandem_server.threads.feature import Feature, Run, serving
+from tandem_server.threads.feature import Feature, Run, features_for
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import TypedTool, bind
 from tandem_server.tools.files import EDIT_TOOLS, ReadFile, edit_tools
@@ -90,7 +90,8 @@ class TurnRunner:
                 history_of(state, None)
             rules, warnings = load_rules(setup), list(setup.warnings)
             loaded: dict[object, Any] = {
-                feature: feature.load(setup, warnings) for feature in serving(self._features, setup)
+                feature: feature.load(setup, warnings)
+                for feature in features_for(self._features, setup)
             }
             return replace(setup, rules=rules, loaded=loaded, warnings=tuple(warnings))
 
@@ -125,7 +126,7 @@ class TurnRunner:
         humans = setup.parent.humans if setup.parent else thread.approvals
         turn = Turn(services, setup, ledger, state, terminals, spans, humans, publish, self._warned)
         if turn.traits.needs_model:
-            parts = (feature.join(thread, turn) for feature in serving(self._features, setup))
+            parts = (feature.join(thread, turn) for feature in features_for(self._features, setup))
             turn.parts = [part for part in parts if part]
         if turn.request.message and any(part.screens_messages for part in turn.parts):
             ledger.note(r.Withheld(turn=turn.id, pending=True))
@@ -211,6 +212,6 @@ async def typed_tools(
         tools |= {ExecCommand: True, WriteStdin: True}
     tools[ReadFile] = True
     tools |= edit_tools(config, model)
-    for feature in serving(features, setup):
+    for feature in features_for(features, setup):
         tools |= dict.fromkeys(feature.tools, True)
     return tools

@@ -8,7 +8,7 @@ from typing import TypeVar
 from tandem_protocol.base import Wire
 from tandem_protocol.methods.threads import Items, ThreadItemsList, ThreadTurnsList, TurnItem, Turns
 from tandem_protocol.threads import Thread, ThreadStatus
-from tandem_protocol.turns import Turn
+from tandem_protocol.turns import Turn as TurnView
 from tandem_server.core.authority import Principal
 from tandem_server.core.errors import TandemError
 from tandem_server.ledger.index import Summary, summarise
@@ -59,7 +59,9 @@ def describe(thread: LiveThread, principal: Principal) -> Thread:
     return listed(summarise(thread.state), thread.ledger.path, principal, thread)
 
 
-def turn_view(thread: LiveThread, principal: Principal, turn: TurnState, after: int = 0) -> Turn:
+def turn_view(
+    thread: LiveThread, principal: Principal, turn: TurnState, after: int = 0
+) -> TurnView:
     """Returns a turn with only the items that are in progress or that changed after the event
     `after`.
     """

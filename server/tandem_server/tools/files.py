@@ -47,12 +47,12 @@ class ReadFile(TypedTool):
         await asyncio.to_thread(turn.workspace.resolve, self.path)
 
         async def run() -> ToolOutput:
-            reading = await asyncio.to_thread(
+            view = await asyncio.to_thread(
                 read_file, turn.workspace, self.path, max(self.offset, 1), self.limit
             )
-            turn.touch(reading.path)
-            images = (reading.image,) if reading.image else ()
-            return ToolOutput(ToolResult(text=reading.text, images=images), reading=reading)
+            turn.touch(view.path)
+            images = (view.image,) if view.image else ()
+            return ToolOutput(ToolResult(text=view.text, images=images), file=view)
 
         arguments = self.model_dump(exclude_unset=True)
         item = DynamicToolCall(id=item_id, tool=self.name, arguments=arguments)

@@ -22,10 +22,10 @@ from tandem_server.core.conversation import Usage, new_id
 from tandem_server.core.errors import StorageError
 from tandem_server.ledger import cache as cache_module
 from tandem_server.ledger import records as r
+from tandem_server.ledger.board_row import Totals, row_of
 from tandem_server.ledger.cache import MIN_BYTES, StateCache
 from tandem_server.ledger.compact import Keys
 from tandem_server.ledger.copies import copy_ledger
-from tandem_server.ledger.digest import Totals, row_of
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.index import summarise, texts_after
 from tandem_server.ledger.ledger import Ledger, read_ledger

@@ -248,7 +248,8 @@ def _why_continued(step: Step, since: list[Note], following: r.ModelRequested) -
         return "the summary replaced the history" if compacted else "the summary was not used"
     if step.calls:
         return "the model called tools, and gets their results"
-    if flaws := [n.title for n in since if n.kind == "warning" and n.title.endswith(r.ASKING)]:
+    endings = (r.ASKING_AGAIN, r.ASKING_FOR_REST)
+    if flaws := [n.title for n in since if n.kind == "warning" and n.title.endswith(endings)]:
         return f"the reply was not a whole answer. {flaws[0]}"
     unread = [f"{n.kind} {n.title}" for n in since if n.kind in ("steered", "injected")]
     return f"the model answered, but had a message to read ({'; '.join(unread)})"

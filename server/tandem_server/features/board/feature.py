@@ -16,7 +16,7 @@ from tandem_protocol.methods.board import Board, BoardMark, BoardRead
 from tandem_server.core.authority import Principal
 from tandem_server.core.repository import find_repository, read_small
 from tandem_server.features.board.notify import Notifier
-from tandem_server.ledger.digest import (
+from tandem_server.ledger.board_row import (
     Totals,
     last_turn,
     newest_step,

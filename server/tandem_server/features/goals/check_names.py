@@ -1,6 +1,6 @@
-"""Tells, from a goal's check, which files judge the work and which are the work itself.
+"""Tells, from a goal's check, which files are the check's code and which are the work itself.
 
-In `sh check.sh` and `pytest test_fee.py` the file is the judge, and a model that changes it has
+In `sh check.sh` and `pytest test_fee.py` the file is check code, and a model that changes it has
 proved nothing. In `python app.py` and `ruff check test_fee.py` it is what has to change.
 """
 
@@ -12,7 +12,7 @@ from pathlib import PurePath
 from tandem_server.core.check_commands import ANSWER_WORDS, is_test, path_words
 from tandem_server.core.shell import commands_in
 
-JUDGE_WORDS = frozenset(
+CHECK_WORDS = frozenset(
     {"check", "checks", "checker", "verify", "validate", "grade", "grader", "smoke", "ci", "lint"}
 )
 # These examine the files that they are given, and do not run them.
@@ -36,7 +36,7 @@ DEFINITIONS = {
 
 
 def named_files(check: str, objective: str, workspace: str) -> dict[str, bool]:
-    """Maps each path that the check may mean, from the workspace, to whether it is a judge.
+    """Maps each path that the check may mean, from the workspace, to whether it is check code.
 
     No file is looked at, so most of these do not exist.
     """
@@ -47,11 +47,11 @@ def named_files(check: str, objective: str, workspace: str) -> dict[str, bool]:
         if words[:1] == ["cd"] and len(words) == 2 and len(folders) < 8:
             folders.append(os.path.join(folders[-1], words[1]))
             continue
-        for name, judges in _names_in(words, wish):
+        for name, is_check_code in _names_in(words, wish):
             for folder in folders:
                 path = os.path.relpath(os.path.join(folder, name), workspace)
                 built = not BUILT_FOLDERS.isdisjoint(PurePath(path).parts[:-1])
-                found[path] = found.get(path, False) or (judges and not built)
+                found[path] = found.get(path, False) or (is_check_code and not built)
     return found
 
 
@@ -75,17 +75,17 @@ def _names_in(words: list[str], wish: str) -> Iterator[tuple[str, bool]]:
         is_script = is_run and os.path.splitext(base)[1] in ("", ".sh", ".bash", ".zsh")
         for each in names:
             # A script with an ordinary name is the work if the objective is about it.
-            yield each, _is_judge(each, only_read) or (is_script and base not in wish)
+            yield each, _is_check_code(each, only_read) or (is_script and base not in wish)
         only_read = only_read or base in READERS
 
 
-def _is_judge(path: str, only_read: bool) -> bool:
+def _is_check_code(path: str, only_read: bool) -> bool:
     name = os.path.basename(path)
     if not ANSWER_WORDS.isdisjoint(path_words(path)):
         return True
     if only_read or name.endswith(OUTPUT_SUFFIXES):
         return False
     # Of an absolute path, only the name: the folders above a project say nothing of it.
-    return is_test(name if os.path.isabs(path) else path) or not JUDGE_WORDS.isdisjoint(
+    return is_test(name if os.path.isabs(path) else path) or not CHECK_WORDS.isdisjoint(
         path_words(name)
     )

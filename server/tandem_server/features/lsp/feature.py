@@ -163,9 +163,9 @@ class LanguagePart(TurnPart):
 
     async def amend_output(self, call: CheckedCall, output: ToolOutput) -> ToolOutput:
         turn = self._turn
-        if output.reading is None and call.name != FindSymbol.name:
+        if output.file is None and call.name != FindSymbol.name:
             self._servers.files_changed(turn.authority.workspace)
-        elif output.reading:
+        elif output.file:
             self._warm(call)
         if not (paths := self._edited(call)):
             return output

@@ -64,8 +64,8 @@ class Stdio:
             stack.callback(os.close, child.output)
             os.set_blocking(child.output, False)
             stack.push_async_callback(asyncio.wait, [child.exit_code], timeout=_GRACE_S)
-            keyboard = Outbox(child.keyboard)
-            stack.callback(keyboard.close)
+            stdin = Outbox(child.keyboard)
+            stack.callback(stdin.close)
 
             received, read = anyio.create_memory_object_stream["SessionMessage"]()
             write, to_send = anyio.create_memory_object_stream["SessionMessage"]()
@@ -75,7 +75,7 @@ class Stdio:
             stack.callback(tasks.cancel_scope.cancel)
             tasks.start_soon(self._read_log, errors)
             tasks.start_soon(self._read_messages, child, received)
-            tasks.start_soon(self._write_messages, keyboard, to_send)
+            tasks.start_soon(self._write_messages, stdin, to_send)
             tasks.start_soon(self._await_exit, child)
             yield read, write
 
@@ -110,13 +110,13 @@ class Stdio:
         self._lost("it closed its output")
 
     async def _write_messages(
-        self, keyboard: Outbox, to_send: "MemoryObjectReceiveStream[SessionMessage]"
+        self, stdin: Outbox, to_send: "MemoryObjectReceiveStream[SessionMessage]"
     ) -> None:
         async for each in to_send:
-            if keyboard.unsent_bytes > MAX_MESSAGE_BYTES:
+            if stdin.unsent_bytes > MAX_MESSAGE_BYTES:
                 return self._lost("it stopped reading its input")
             text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-            keyboard.send(text.encode() + b"\n")
+            stdin.send(text.encode() + b"\n")
 
     async def _await_exit(self, child: Child) -> None:
         # Its output need not end: a child of its own may hold that open.

@@ -22,7 +22,7 @@ from tandem_server.policy.rules import judge
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import setup_at
 from tandem_server.rpc.router import handles
-from tandem_server.threads.feature import serving
+from tandem_server.threads.feature import features_for
 
 ROW_ORDER = ("server", "skill", "hook", "rule", "check")
 
@@ -53,7 +53,7 @@ async def list_extensions(caller: Caller, request: m.ExtensionList) -> m.Extensi
         causes.append(str(error))
     files = await asyncio.to_thread(_instruction_rows, setup)
     files += map(_settings_row, setup.guards.sources)
-    for feature in serving(caller.daemon.threads.features, setup):
+    for feature in features_for(caller.daemon.threads.features, setup):
         try:
             loaded = await asyncio.to_thread(feature.load, setup, warnings)
         except ConfigError as error:
