@@ -118,7 +118,10 @@ def send_feature_context(turn: Turn) -> None:
 
 
 async def send_included(turn: Turn) -> None:
-    """Hooks see each text first, since they may have refused it before, or never have seen it."""
+    """Gives the model the other agents' turns that a person has included.
+
+    Hooks see each text first, since they may have refused it before, or never have seen it.
+    """
     request = turn.state.request
     for turn_id in (request and request.include) or ():
         task = turn.ledger.state.turns.get(turn_id)

@@ -67,8 +67,11 @@ def require_budget(turn: Turn) -> None:
             raise OutOfBudget(unit)
 
 
-def require_money(turn: Turn) -> None:
-    """Subagents run side by side, so they draw on one sum in place of a budget each."""
+def require_may_spend(turn: Turn) -> None:
+    """Raises if a feature's `before_request` does, or if the cost limit is reached or unusable.
+
+    Subagents run side by side, so they draw on their parent's sum in place of a budget each.
+    """
     for part in turn.parts:
         part.before_request()
     limit, spending = turn.config.limits.max_cost_usd, turn.spending

@@ -12,7 +12,7 @@ import orjson
 
 from tandem_protocol import events as ev
 from tandem_server.agent.drafts import StreamedReply
-from tandem_server.agent.limits import require_money
+from tandem_server.agent.limits import require_may_spend
 from tandem_server.agent.prompt import BASE_INSTRUCTIONS, request_body
 from tandem_server.agent.tool import listed_specs
 from tandem_server.agent.turn import Turn
@@ -42,7 +42,7 @@ def record_request(
     turn: Turn, summary_request: str | None = None, summary_tokens: int | None = None
 ) -> bytes:
     """Puts the next request on record, and returns its body."""
-    require_money(turn)
+    require_may_spend(turn)
     turn.prompt_hash = turn.prompt_hash or _record_prompt(turn)
     record = r.ModelRequested(
         turn=turn.id,

@@ -63,8 +63,9 @@ class Connection:
 
 
 class LimitedSocket(ServerConnection):
-    """Left to itself, websockets half-closes and then discards input for as long as it comes.
+    """A connection that ends soon after a message that is too large, and says why.
 
+    Left to itself, websockets half-closes and then discards input for as long as it comes.
     A client that is still writing must not see that end of stream either: on Python 3.11,
     asyncio's `abort` raises on a transport that met it with data left to send.
     """

@@ -180,7 +180,7 @@ def pending_proposal(thread: LiveThread, proposal_id: str) -> r.Proposed:
 
 
 def _require_room(thread: LiveThread, request: r.TurnQueued, setup: Setup) -> None:
-    """Humans are counted apart, so that others cannot fill the queue against them."""
+    """Raises if the queue is full. Humans are counted apart, so that others cannot fill theirs."""
     human, limit = request.principal.role == "human", setup.config.limits.queued_turns
     waiting = (turn for turn in thread.state.queue.values() if not thread.queue.is_running(turn))
     if sum(turn.by_human == human for turn in waiting) >= limit:
@@ -200,7 +200,7 @@ async def _require_sandbox(thread: LiveThread, setup: Setup) -> None:
 
 
 def _warm_up_sandbox(thread: LiveThread, turn: TurnState, setup: Setup) -> None:
-    """A sender that requires a sandbox expects commands, so it is made while the model thinks."""
+    """Makes the sandbox while the model thinks, since its sender expects commands."""
     authority = setup.authority
     launch = launch_of(setup.config, setup.env, "", Path(authority.workspace), False, authority)
     thread.terminals.processes.warm_up(replace(launch, owner=thread.terminals.owner_for(turn.id)))

@@ -8,7 +8,7 @@ from tandem_server.agent import commands
 from tandem_server.agent.commands import SHOWN_OUTPUT_TOKENS, start_shown
 from tandem_server.agent.dispatch import objection_to
 from tandem_server.agent.feature import CheckedCall
-from tandem_server.agent.limits import OutOfBudget, require_money
+from tandem_server.agent.limits import OutOfBudget, require_may_spend
 from tandem_server.agent.loop import run_turn
 from tandem_server.agent.overwrites import own_changes
 from tandem_server.agent.turn import Turn
@@ -84,7 +84,7 @@ async def run_goal_turn(turn: Turn) -> None:
         turn.warn("The budget ran out before the model got the last message. Its next turn will.")
     turn.ledger.record(r.GoalChecked(turn=turn.id, met=met, changes=changes))
     if not met:
-        require_money(turn)
+        require_may_spend(turn)
 
 
 async def _admit_check(turn: Turn, check: str) -> r.Gates:

@@ -11,7 +11,7 @@ from yarl import URL
 
 from tandem_protocol.items import DynamicToolCall
 from tandem_server.agent.feature import TurnPart
-from tandem_server.agent.limits import require_money
+from tandem_server.agent.limits import require_may_spend
 from tandem_server.agent.request import send_request
 from tandem_server.agent.setup import Setup
 from tandem_server.agent.tool import Action, Arguments, Tool, ToolOutput
@@ -79,7 +79,7 @@ class WebSearch(TypedTool):
 
     async def _search(self, turn: Turn, item_id: str) -> str:
         """Makes a request of its own, which holds the query and nothing else of the thread."""
-        require_money(turn)
+        require_may_spend(turn)
         choice = turn.target.choice
         if (fields := HOSTED_SEARCH.get((choice.provider, choice.wire_api))) is None:
             raise FetchError("The model that has taken over this turn has no web search.")
