@@ -3,8 +3,11 @@
 import ast
 import re
 import shutil
+import sys
 from collections import Counter
 from pathlib import Path
+from textwrap import dedent
+from types import ModuleType
 
 import pytest
 
@@ -58,6 +61,18 @@ async def test_the_example_tool_runs_behind_hooks_and_is_withheld_from_tasks(
     await task.finish((await task.start_turn("Count")).id)
 
     assert model.requests[-1].tool_outputs[-1].startswith("This turn has no tool 'count_words'")
+
+
+def test_the_example_method_has_all_its_imports(monkeypatch):
+    request, handler = (dedent(each) for each in EXAMPLES if "ThreadPing" in each)
+    ping, feature = ModuleType("tandem_protocol.methods.ping"), {}
+    monkeypatch.setitem(sys.modules, ping.__name__, ping)
+    exec(request, vars(ping))
+    exec(handler, feature)
+
+    assert [kind.method for kind, _ in feature["PingFeature"]().handlers()] == [
+        "tandem/thread/ping"
+    ]
 
 
 async def test_the_example_slash_command_answers(tandem, monkeypatch):
