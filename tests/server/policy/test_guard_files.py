@@ -63,6 +63,11 @@ def test_what_cannot_be_applied_is_named_and_the_rest_holds():
     assert (len(file.rules), len(file.tool_rules)) == (1, 1)
 
 
+def test_any_tool_that_hooks_know_can_be_denied():
+    file = denying("AskUserQuestion", "TodoWrite", "Task", "WebSearch")
+    assert (len(file.tool_rules), file.unapplied) == (4, [])
+
+
 def test_codexs_rules_are_read_and_never_run():
     content = b"""\xef\xbb\xbf# Rules\r
 VERBS = ["push", "fetch"]\r
