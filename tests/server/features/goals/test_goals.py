@@ -14,7 +14,7 @@ from tandem_protocol import events as ev
 from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.goals import GoalClear, GoalGet, GoalSet
 from tandem_sdk.testing.model import call, http_error, shell, text
-from tandem_server.features.goals.check_names import named_files
+from tandem_server.features.goals.check_files import named_files
 from tandem_server.features.goals.inventory import inventory_of, lost_tests
 from tandem_server.ledger.records import CheckFile
 
