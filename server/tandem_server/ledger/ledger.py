@@ -24,6 +24,10 @@ from tandem_server.ledger.state import ThreadState
 MAX_LINES_NAMED = 10
 
 
+class NotALedger(StorageError):
+    """Nothing in the file says which thread it holds."""
+
+
 @dataclass
 class Contents:
     """What a ledger file holds, and which of its lines could not be read."""
@@ -114,7 +118,7 @@ def _header(path: Path, records: list[r.Record]) -> r.ThreadCreated:
                 settings={"sandbox_mode": "read-only"},
                 cache_key=path.stem,
             )
-    raise StorageError(f"{path} has no readable first line and no turn. Delete the file.")
+    raise NotALedger(f"{path} has no readable first line and no turn. Delete the file.")
 
 
 def now_ms() -> int:

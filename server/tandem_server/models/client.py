@@ -15,7 +15,7 @@ from tandem_server.core.conversation import BYTES_PER_TOKEN, Usage
 from tandem_server.core.text import quotable
 from tandem_server.models.adjustments import adjust, remember
 from tandem_server.models.catalog import Target
-from tandem_server.models.errors import ErrorKind, Failure, ModelError, http_failure
+from tandem_server.models.errors import ErrorKind, Failure, ModelError, http_failure, hung_up
 from tandem_server.models.events import Finished, ModelEvent, Retrying, Stop
 from tandem_server.models.probe import read_at_most
 from tandem_server.models.providers import Endpoint
@@ -238,7 +238,7 @@ def _transport_failure(error: Exception, endpoint: Endpoint) -> Failure:
             return Failure("unavailable", cause, retry=True, advice=advice)
         case aiohttp.ClientResponseError():
             return Failure("unavailable", "did not answer in HTTP", error.message)
-    return Failure("unavailable", "hung up before the reply was complete", retry=True)
+    return hung_up()
 
 
 def _quote(said: str, endpoint: Endpoint) -> str:
@@ -263,8 +263,7 @@ def _model_error(failure: Failure, endpoint: Endpoint, retries: int) -> ModelErr
         sentences.append(f"It asks for a wait of {failure.wait_s:.0f} s.")
     advice = failure.advice or ADVICE[failure.kind]
     sentences.append(advice.format(table=table, key=endpoint.key_name, origin=endpoint.origin))
-    answered = failure.cause.startswith(("answered", "reported"))
-    said = _quote(failure.said, endpoint) if answered else ""
+    said = _quote(failure.said, endpoint) if failure.answered else ""
     return ModelError(" ".join(sentences), failure.kind, said)
 
 

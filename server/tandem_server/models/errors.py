@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
@@ -91,8 +91,7 @@ class ModelError(TandemError):
 class Failure(Exception):
     """One attempt at a request failed, and the client decides whether to try again.
 
-    `cause` completes a sentence that starts with the provider's name. `said` is in the provider's
-    own words.
+    `cause` completes a sentence that starts with the provider's name. `said` is quoted after it.
     """
 
     kind: ErrorKind
@@ -108,6 +107,12 @@ class Failure(Exception):
     parameter: str | None = None
     # This is set if the error is how the model's reply ended, and no fault of the request.
     stop: Literal["refusal", "malformed"] | None = None
+    # The provider itself sent this error. Otherwise `said` comes from a library.
+    answered: bool = False
+
+
+def hung_up() -> Failure:
+    return Failure("unavailable", "hung up before the reply was complete", retry=True)
 
 
 def http_failure(status: int, headers: Mapping[str, str], body: bytes) -> Failure:
@@ -118,6 +123,7 @@ def http_failure(status: int, headers: Mapping[str, str], body: bytes) -> Failur
     except (ValueError, RecursionError):
         payload = text
     failure = _classify(f"answered HTTP {status}", _error_of(payload), status)
+    failure.answered = True
     if (wait_s := _wait_s(headers)) is not None:
         failure.wait_s = wait_s
         if status == 402:  # OpenRouter: credit is held by requests still in flight.
@@ -134,7 +140,7 @@ def stream_failure(payload: Any) -> Failure:
     numeric = int(code) if re.fullmatch("[45][0-9][0-9]", code) else None
     status = numeric or STATUS_OF_CODE.get(code) or STATUS_OF_CODE.get(kind)
     status = status or (400 if re.search(PERMANENT, f"{code} {kind}", re.IGNORECASE) else 500)
-    return _classify("reported an error", error, status)
+    return replace(_classify("reported an error", error, status), answered=True)
 
 
 def _error_of(payload: Any) -> dict[str, Any]:

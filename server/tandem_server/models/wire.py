@@ -27,7 +27,7 @@ from tandem_server.core.conversation import (
     Usage,
 )
 from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
-from tandem_server.models.errors import Failure, stream_failure
+from tandem_server.models.errors import Failure, hung_up, stream_failure
 from tandem_server.models.events import Finished, ReasoningDelta, Stop, TextDelta
 
 Json = dict[str, Any]
@@ -159,7 +159,7 @@ class Reader(ABC):
 
     def on_end(self, announced: bool) -> None:
         """Runs if the stream ends before `finished` is set. `announced` means by `[DONE]`."""
-        raise Failure("unavailable", "hung up before the reply was complete", retry=True)
+        raise hung_up()
 
     def read(self, events: Iterable[bytes], last: bool) -> list[Delta]:
         """Returns the deltas of these events, with neighbours of one kind merged."""

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 SPARE_PREFIX = ".tandem-"
+NOTHING_CHANGED = "No file was changed."
 STAGING, INSTALLING, DONE = ".staging", ".installing", ".done"
 
 # Held from the last check to the last rename, so that of two edits to one file, one fails.
@@ -98,7 +99,7 @@ def write_all(
                 f"{error} Undoing the edit failed too, so check these: {'; '.join(failures)}."
             ) from error
         if isinstance(error, FileError):
-            raise FileError(f"{error} No file was changed.") from error
+            raise FileError(f"{error} {NOTHING_CHANGED}") from error
         raise
     batch.close()
 

@@ -31,7 +31,7 @@ from tandem_server.core.conversation import Entry, Message, Reasoning, Text, Too
 from tandem_server.core.errors import NotFound, StorageError
 from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import apply, fold
-from tandem_server.ledger.ledger import Contents, read_ledger
+from tandem_server.ledger.ledger import Contents, NotALedger, read_ledger
 from tandem_server.ledger.turn_end import CRASHED
 from tandem_server.workspace.checkpoints.changes import turn_changes, turn_diff
 from tandem_server.workspace.checkpoints.store import Store
@@ -298,9 +298,7 @@ def read(ledger: Path) -> Contents:
     """Reads a ledger, and explains a file that is none, since a person may name any file."""
     try:
         return read_ledger(ledger)
-    except StorageError as error:
-        if "no readable first line" not in str(error):
-            raise
+    except NotALedger as error:
         raise NotFound(
             f"{ledger} is not a ledger. Give a file from the threads folder of a Tandem home."
         ) from error

@@ -23,7 +23,7 @@ from tandem_server.workspace.files import (
     take_snapshot,
 )
 from tandem_server.workspace.text import printable
-from tandem_server.workspace.writes import Write, write_all
+from tandem_server.workspace.writes import NOTHING_CHANGED, Write, write_all
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -305,8 +305,6 @@ def _apply(store: Store, steps: list[Transition], intents: Path | None) -> None:
                     move(store, path, new, old, intents, others)
                 except TandemError:
                     stuck.append(str(path))
-            cause = str(error).removesuffix(" No file was changed.")
+            cause = str(error).removesuffix(f" {NOTHING_CHANGED}")
             state = f"Check what could not be put back: {', '.join(stuck)}."
-            raise FileError(
-                printable(f"{cause} {state if stuck else 'No file was changed.'}")
-            ) from error
+            raise FileError(printable(f"{cause} {state if stuck else NOTHING_CHANGED}")) from error
