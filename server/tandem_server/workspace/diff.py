@@ -153,6 +153,13 @@ def unified_diff(revision: Revision) -> str:
     return printable("".join(row for gaps in hunks for row in _hunk(old, new, gaps)))
 
 
+def diff_texts(old: str, new: str) -> str:
+    """Returns the unified hunks that lead from one text to another."""
+    revision = Revision(old)
+    revision.replace(new)
+    return unified_diff(revision)
+
+
 def _gaps(revision: Revision) -> Iterator[Gap]:
     old, new = revision.original, revision.lines
     kept = [(i, j) for j, i in enumerate(revision.origins) if i is not None and old[i] == new[j]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from tandem_server.core.errors import EditError, FileError
-from tandem_server.workspace.diff import Revision, unified_diff
+from tandem_server.workspace.diff import diff_texts, unified_diff
 from tandem_server.workspace.drafts import EditDraft, FileDraft, require_small
 from tandem_server.workspace.files import MAX_FILE_BYTES, Snapshot
 from tandem_server.workspace.hunks import apply_hunks
@@ -168,9 +168,7 @@ def _planned(write: Write) -> PlannedChange:
         return PlannedChange(write.path, kind, None, old or new)
     if old == new:  # Its mode changes, or it is binary and keeps its size.
         new = f"{new}[Changed in its mode, or in bytes that cannot be shown.]\n"
-    revision = Revision(old)
-    revision.replace(new)
-    return PlannedChange(write.path, kind, None, unified_diff(revision))
+    return PlannedChange(write.path, kind, None, diff_texts(old, new))
 
 
 def _is_executable(file: Snapshot | None) -> bool:

@@ -10,7 +10,7 @@ from tandem_server.core.boundaries import is_secret_file
 from tandem_server.core.errors import FileError, TandemError
 from tandem_server.core.files import is_settled
 from tandem_server.workspace.checkpoints.store import Store, object_id
-from tandem_server.workspace.diff import Revision, unified_diff
+from tandem_server.workspace.diff import diff_texts
 from tandem_server.workspace.files import MAX_FILE_BYTES, open_file
 from tandem_server.workspace.text import decode_text
 
@@ -86,9 +86,7 @@ class Versions:
             old, new = (decode_text(data, "") for data in sides)
         except (OSError, TandemError):
             return ""
-        revision = Revision(old)
-        revision.replace(new)
-        if len(diff := unified_diff(revision)) <= MAX_DIFF_CHARS:
+        if len(diff := diff_texts(old, new)) <= MAX_DIFF_CHARS:
             return diff
         return diff[: diff.rfind("\n", 0, MAX_DIFF_CHARS) + 1] + "[... and more ...]\n"
 

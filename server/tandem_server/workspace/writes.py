@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 SPARE_PREFIX = ".tandem-"
+# This matches the name of a temporary file of an edit that is being written.
+SPARE_NAME = re.compile(re.escape(SPARE_PREFIX) + r"[0-9a-f]{16}\.tmp")
 NOTHING_CHANGED = "No file was changed."
 STAGING, INSTALLING, DONE = ".staging", ".installing", ".done"
 

@@ -1,12 +1,12 @@
 """Prints traces and the server's errors in a terminal. Long content is cut."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
+from tandem_protocol.diffs import file_sections, names_in
 from tandem_protocol.text import shorten
 from tandem_sdk.display import counted, visible
 from tandem_sdk.terminal import say
@@ -82,7 +82,8 @@ def _show_turn(turn: TurnTrace, trace: Trace) -> None:
     for call in turn.calls:
         _show_call(call)
     _show_notes(turn.notes, 2)
-    if changed := re.findall(r'^diff --git "?a/(.*?)"? "?b/', turn.diff or "", re.MULTILINE):
+    names = map(names_in, file_sections(turn.diff or ""))
+    if changed := [old or new or "" for old, new in names]:
         _row(2, "changed", ", ".join(changed))
     _row(2, "end", phrases.turn_ending(turn), fg="red" if turn.error else None)
 

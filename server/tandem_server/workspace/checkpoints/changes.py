@@ -34,7 +34,7 @@ from tandem_server.workspace.checkpoints.store import (
     is_folder,
     is_left_out,
 )
-from tandem_server.workspace.diff import Revision, unified_diff
+from tandem_server.workspace.diff import diff_texts
 from tandem_server.workspace.files import open_folder, take_snapshot
 from tandem_server.workspace.git import GitError, git
 from tandem_server.workspace.text import printable
@@ -313,10 +313,9 @@ def _body(old: bytes, new: bytes, a: str, b: str) -> str:
         return ""
     if b"\0" in old or b"\0" in new or max(len(old), len(new)) > MAX_COMPARED_BYTES:
         return f"Binary files {a} and {b} differ\n"
-    revision = Revision(old.decode(errors="surrogateescape"))
-    revision.replace(new.decode(errors="surrogateescape"))
+    hunks = diff_texts(*(data.decode(errors="surrogateescape") for data in (old, new)))
     a, b = (f"{label}\t" if " " in label else label for label in (a, b))
-    return f"--- {a}\n+++ {b}\n{unified_diff(revision)}"
+    return f"--- {a}\n+++ {b}\n{hunks}"
 
 
 def _git_mode(mode: int) -> str:

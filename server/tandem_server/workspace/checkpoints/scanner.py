@@ -4,7 +4,6 @@ It follows no link. After the first scan it visits only the names that the watch
 """
 
 import os
-import re
 import shutil
 import stat
 from collections import Counter, defaultdict, deque
@@ -37,12 +36,11 @@ from tandem_server.workspace.checkpoints.store import BLOCK_BYTES, LEFT_OUT, Sto
 from tandem_server.workspace.checkpoints.watcher import Dirty, Watcher
 from tandem_server.workspace.files import MAX_STORED_BYTES, open_folder, take_snapshot
 from tandem_server.workspace.paths import KERNEL_FOLDERS
+from tandem_server.workspace.writes import SPARE_NAME
 
 PROTECTED_NAMES = READ_ONLY_NAMES + UNREADABLE_NAMES
 # A change to one of these can change what is covered anywhere below its folder.
 SCOPE_NAMES = {".gitignore", ".git", "HEAD"}
-# This matches the temporary file of an edit that is being written.
-STAGED = re.compile(r"\.tandem-[0-9a-f]{16}\.tmp")
 # Up to this much is copied even if git has it: that is as quick as asking, and outlasts `.git`.
 ALWAYS_COPIED_BYTES = 200 * BLOCK_BYTES
 # A larger file that the index does not vouch for is probably filtered, as by Git LFS.
@@ -279,7 +277,7 @@ class Scanner:
             names = self._record_unchanged(folder, descriptor, names)
         for name in names:
             path, old = prefix + name, entries.get(name)
-            if name[0] == "." and STAGED.fullmatch(name):
+            if name[0] == "." and SPARE_NAME.fullmatch(name):
                 continue
             try:
                 status = os.lstat(name, dir_fd=descriptor)
