@@ -12,7 +12,7 @@ from tandem_server.core.errors import TandemError
 from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
 from tandem_server.policy.approval import Need
 from tandem_server.workspace.edits import EditPlan
-from tandem_server.workspace.text import FileView
+from tandem_server.workspace.reader import FileView
 
 Arguments = dict[str, Any]
 # The `sandbox` of an action that reaches files only through the turn's workspace.

@@ -37,7 +37,7 @@ from tandem_server.policy.access import (
 from tandem_server.threads.feed import Subscriber
 from tandem_server.threads.live import LiveThread
 from tandem_server.threads.queue import Job
-from tandem_server.workspace.text import MAX_IMAGE_BYTES, image_type, read_bytes
+from tandem_server.workspace.reader import MAX_IMAGE_BYTES, image_type, read_bytes
 
 # Stands in the transcript for an image that was sent inline, so that it is stored only once.
 INLINE_IMAGE = ImageInput(url="data:,")

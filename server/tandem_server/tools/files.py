@@ -19,7 +19,8 @@ from tandem_server.policy.trust import configures_agents
 from tandem_server.tools.base import TypedTool
 from tandem_server.workspace import edits
 from tandem_server.workspace.paths import Workspace
-from tandem_server.workspace.text import encoding_of, read_file
+from tandem_server.workspace.reader import read_file
+from tandem_server.workspace.text import encoding_of
 
 # Only a deleted file's text is ever cut, so a person approving an edit sees all that is written.
 MAX_DELETED_CHARS = 100_000

@@ -9,7 +9,7 @@ import pytest
 
 from tandem_server.core.errors import FileError, Forbidden, MissingFile, TandemError
 from tandem_server.workspace.edits import commit, plan_edit, plan_patch, plan_write
-from tandem_server.workspace.text import read_bytes, read_file
+from tandem_server.workspace.reader import read_bytes, read_file
 
 MODES = ["read-only", "workspace-write", "danger-full-access"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from tandem_server.core.errors import FileError, MissingFile
 from tandem_server.workspace.edits import plan_write
-from tandem_server.workspace.text import MAX_IMAGE_BYTES, NOT_UTF8, read_bytes, read_file
+from tandem_server.workspace.reader import MAX_IMAGE_BYTES, NOT_UTF8, read_bytes, read_file
 
 
 @pytest.mark.parametrize(

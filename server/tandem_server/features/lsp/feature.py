@@ -33,7 +33,8 @@ from tandem_server.threads.feature import Feature
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import Parameters, checked, describe
 from tandem_server.workspace.paths import Workspace
-from tandem_server.workspace.text import decode_text, read_bytes
+from tandem_server.workspace.reader import read_bytes
+from tandem_server.workspace.text import decode_text
 
 EDIT_WAIT_S = 0.5
 IDLE_S = 600

@@ -21,7 +21,7 @@ from tandem_server.features.mcp.schema import ListedTool
 from tandem_server.features.mcp.session import McpServer, call_tool
 from tandem_server.policy.approval import CallExternalTool
 from tandem_server.sandbox.streams import Cleaner, HeadAndTail
-from tandem_server.workspace.text import MAX_IMAGE_BYTES, image_type
+from tandem_server.workspace.reader import MAX_IMAGE_BYTES, image_type
 
 TEXT_BYTES = 64 << 10
 IMAGES = 4

@@ -11,7 +11,7 @@ from tandem_server.core.boundaries import Boundaries
 from tandem_server.features.skills import Skill, body, find_skills, listing, mentioned
 from tandem_server.policy.trust import Project
 from tandem_server.workspace.paths import Workspace
-from tandem_server.workspace.text import read_file
+from tandem_server.workspace.reader import read_file
 
 OWN = "project/.agents/skills"
 
