@@ -28,11 +28,6 @@ from tandem_server.threads.admission import admit
 from tandem_server.threads.feature import Feature, Handler, Run
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.files import shown_change
-from tandem_server.workspace.checkpoints.changes import (
-    uncommitted_diff,
-    version_of,
-    work_tree,
-)
 from tandem_server.workspace.checkpoints.tracker import keep_contents
 from tandem_server.workspace.edits import EditPlan, plan_writes
 from tandem_server.workspace.files import (
@@ -44,6 +39,7 @@ from tandem_server.workspace.files import (
 )
 from tandem_server.workspace.git import git
 from tandem_server.workspace.paths import Workspace
+from tandem_server.workspace.uncommitted import section_token, uncommitted_diff, work_tree
 from tandem_server.workspace.writes import Write
 
 CHANGED = "That file has changed since its diff was read, so nothing was done. Look again."
@@ -105,7 +101,7 @@ def _with_mode_of(old: Snapshot, now: Snapshot | None) -> Snapshot:
 async def plan_revert(workspace: Workspace, cwd: str, target: m.RevertTarget) -> EditPlan:
     """Works out the writes, and refuses if the file is no longer the one that was shown."""
     top, diff = await work_tree(cwd), await uncommitted_diff(cwd, workspace.boundaries)
-    shown = (each for each in file_sections(diff) if version_of(top, each) == target.version)
+    shown = (each for each in file_sections(diff) if section_token(top, each) == target.version)
     if (section := await asyncio.to_thread(next, shown, None)) is None:
         raise FileError(CHANGED)
     old_name, new_name = names_in(section)
@@ -114,7 +110,7 @@ async def plan_revert(workspace: Workspace, cwd: str, target: m.RevertTarget) ->
         name: workspace.resolve(full, write=True, follow=False) for name, full in names.items()
     }
     now = await asyncio.to_thread(_read, paths[new_name]) if new_name else None
-    if version_of(top, section) != target.version or (new_name and now is None):
+    if section_token(top, section) != target.version or (new_name and now is None):
         raise FileError(CHANGED)
     if target.hunk and not (HUNK_HEADER.fullmatch(target.hunk) and f"\n{target.hunk}" in section):
         raise TandemError(f"The file's diff has no hunk {target.hunk!r}. Give its `@@ … @@` text.")

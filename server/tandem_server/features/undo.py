@@ -27,8 +27,8 @@ from tandem_server.threads import views
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.feed import Subscriber
 from tandem_server.threads.live import LiveThread
-from tandem_server.workspace.checkpoints.changes import uncommitted_diff, version_of, work_tree
 from tandem_server.workspace.checkpoints.tracker import as_found
+from tandem_server.workspace.uncommitted import section_token, uncommitted_diff, work_tree
 
 SUMMARISED = "A later summary still covers this turn. The model is told that it was taken back."
 TAKEN_BACK = (
@@ -52,7 +52,9 @@ async def diff(caller: Caller, request: m.DiffRead, thread: LiveThread) -> m.Dif
     if request.turn_id is None:
         text = await uncommitted_diff(thread.state.cwd, workspace.boundaries)
         top = await work_tree(thread.state.cwd)
-        versions = await asyncio.to_thread(list, (version_of(top, s) for s in file_sections(text)))
+        versions = await asyncio.to_thread(
+            list, (section_token(top, s) for s in file_sections(text))
+        )
         return m.Diff(diff=workspace.secrets.mask(text), versions=versions)
     if (turn := thread.state.turns.get(request.turn_id)) is None:
         raise NotFound(f"The thread has no turn {request.turn_id}.")

@@ -24,9 +24,9 @@ from tandem_server.ledger.derived import records_of
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import handles
 from tandem_server.threads.feature import Feature, Handler
-from tandem_server.workspace.checkpoints.changes import MAX_COMPARED_BYTES
 from tandem_server.workspace.checkpoints.store import Store, object_id
 from tandem_server.workspace.files import file_errors, open_file
+from tandem_server.workspace.git_diff import MAX_COMPARED_BYTES
 from tandem_server.workspace.text import ending, printable, split_lines
 
 CACHED_CONTENTS = 128

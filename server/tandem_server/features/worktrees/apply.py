@@ -19,13 +19,7 @@ from tandem_server.core.files import storage_error
 from tandem_server.features.worktrees.checkout import OpenCheckout
 from tandem_server.features.worktrees.records import Worktree, first_rows
 from tandem_server.sandbox import protected
-from tandem_server.workspace.checkpoints.changes import (
-    PathChange,
-    Side,
-    TurnChanges,
-    file_diff,
-    join_up_to_limit,
-)
+from tandem_server.workspace.checkpoints.changes import PathChange, TurnChanges
 from tandem_server.workspace.checkpoints.restore import (
     NEW_FOLDER,
     Restoration,
@@ -47,6 +41,7 @@ from tandem_server.workspace.files import (
     take_snapshot,
 )
 from tandem_server.workspace.git import NO_SUBMODULES
+from tandem_server.workspace.git_diff import Side, file_diff, join_up_to_limit
 from tandem_server.workspace.merge import merge_texts
 from tandem_server.workspace.paths import Workspace
 from tandem_server.workspace.text import printable

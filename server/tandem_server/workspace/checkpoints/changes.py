@@ -1,24 +1,15 @@
-"""Works out what a turn changed, and writes diffs of a turn or of uncommitted work."""
+"""Works out what a turn changed, and writes its diff."""
 
-import asyncio
-import hmac
 import os
-import re
-import secrets
-import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from tandem_protocol.diffs import names_in
 from tandem_protocol.turns import ChangedFile
-from tandem_server.core.boundaries import UNREADABLE_NAMES, Boundaries
 from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFiles
-from tandem_server.core.errors import FileError
-from tandem_server.core.files import stamp_of
 from tandem_server.workspace.checkpoints.coverage import format_paths, with_reasons
 from tandem_server.workspace.checkpoints.history import (
     FileRecord,
@@ -34,9 +25,11 @@ from tandem_server.workspace.checkpoints.store import (
     is_folder,
     is_left_out,
 )
-from tandem_server.workspace.diff import diff_texts
-from tandem_server.workspace.files import open_folder, take_snapshot
-from tandem_server.workspace.git import GitError, git
+from tandem_server.workspace.git_diff import (
+    Side,
+    file_diff,
+    join_up_to_limit,
+)
 from tandem_server.workspace.text import printable
 
 IGNORED = FileEntry(LEFT_OUT, "ignored")
@@ -232,17 +225,6 @@ def _steps_of_trees(store: Store, files: TurnFiles, result: TurnChanges) -> Iter
         yield PathChange(path, old, new, not _is_broken(edits) and (old, new) == (start, end))
 
 
-MAX_DIFF_CHARS = 1 << 20
-MAX_COMPARED_BYTES = 2 << 20
-CUT = "[The diff is cut here, at 1 MiB.]\n"
-# With a key, nobody can test guesses at a masked secret against the version of its file.
-VERSION_KEY = secrets.token_bytes()
-NEEDS_ESCAPE = re.compile('["\\\\\0-\x1f\x7f\udc80-\udcff]')
-
-# A mode and the content.
-Side = tuple[int, bytes] | None
-
-
 @dataclass(frozen=True)
 class TurnDiff:
     """A turn's changes as git would write them, up to a limit, and every file that changed."""
@@ -277,111 +259,3 @@ def turn_diff(store: Store, changes: Iterable[PathChange], root: str) -> TurnDif
 
 def kind_of_change(existed: bool, exists: bool) -> Literal["add", "delete", "update"]:
     return "update" if existed and exists else "add" if exists else "delete"
-
-
-def join_up_to_limit(sections: Iterable[str]) -> str:
-    """Joins the sections of a diff, and cuts it at a line's end if it is too long."""
-    kept: list[str] = []
-    room = MAX_DIFF_CHARS
-    for section in sections:
-        if len(section) > room:
-            return "".join([*kept, section[: section.rfind("\n", 0, room) + 1], CUT])
-        kept.append(section)
-        room -= len(section)
-    return "".join(kept)
-
-
-def file_diff(name: str, old: Side, new: Side) -> Iterator[str]:
-    if old and new and stat.S_IFMT(old[0]) != stat.S_IFMT(new[0]):
-        yield from file_diff(name, old, None)
-        old = None
-    modes = ""
-    if old and new:
-        if _git_mode(old[0]) != _git_mode(new[0]):
-            modes = f"old mode {_git_mode(old[0])}\nnew mode {_git_mode(new[0])}\n"
-    elif only := old or new:
-        modes = f"{'deleted' if old else 'new'} file mode {_git_mode(only[0])}\n"
-    a, b = _quoted(f"a/{name}"), _quoted(f"b/{name}")
-    labels = (a if old else os.devnull, b if new else os.devnull)
-    body = _body(old[1] if old else b"", new[1] if new else b"", *labels)
-    if modes or body:
-        yield f"diff --git {a} {b}\n{modes}{body}"
-
-
-def _body(old: bytes, new: bytes, a: str, b: str) -> str:
-    if old == new:
-        return ""
-    if b"\0" in old or b"\0" in new or max(len(old), len(new)) > MAX_COMPARED_BYTES:
-        return f"Binary files {a} and {b} differ\n"
-    hunks = diff_texts(*(data.decode(errors="surrogateescape") for data in (old, new)))
-    a, b = (f"{label}\t" if " " in label else label for label in (a, b))
-    return f"--- {a}\n+++ {b}\n{hunks}"
-
-
-def _git_mode(mode: int) -> str:
-    return "120000" if stat.S_ISLNK(mode) else "100755" if mode & stat.S_IXUSR else "100644"
-
-
-def _quoted(name: str) -> str:
-    escaped = NEEDS_ESCAPE.sub(lambda found: f"\\{os.fsencode(found[0])[0]:03o}", name)
-    return name if escaped == name else f'"{escaped}"'
-
-
-async def work_tree(cwd: str) -> Path:
-    """Returns the top of the git work tree that the resolved path `cwd` lies in."""
-    found = await git(cwd, "rev-parse", "--show-toplevel", check=False)
-    top = Path(found.text)
-    if found.status or not Path(cwd).is_relative_to(top):
-        raise GitError(
-            f"{cwd} is not in a git work tree, so it has no uncommitted changes to show. "
-            f"Ask for one turn's diff instead. {found.log_complaint()}".strip()
-        )
-    return top
-
-
-def version_of(top: Path, section: str) -> str:
-    """Returns a token that changes whenever a file or its section of the uncommitted diff does."""
-    name = names_in(section)[1]
-    state = section, str(top), name and stamp_of(str(top / name))
-    return hmac.new(VERSION_KEY, ascii(state).encode(), "sha256").hexdigest()[:32]
-
-
-async def uncommitted_diff(cwd: str, boundaries: Boundaries) -> str:
-    """Returns the diff of the work tree against HEAD, including untracked files.
-
-    It covers the whole repository that the resolved path `cwd` lies in, except for hidden paths.
-    The repository is only read.
-    """
-    top = await work_tree(cwd)
-    if any(top.is_relative_to(hidden) for hidden in boundaries.hidden):
-        raise GitError(f"{top} is a protected folder, so its changes are not shown.")
-    paths = [
-        *(f":(exclude,glob,icase)**/{n}{below}" for n in UNREADABLE_NAMES for below in ("", "/**")),
-        *(
-            f":(exclude,literal,icase){hidden.relative_to(top)}"
-            for hidden in boundaries.hidden
-            if hidden.is_relative_to(top)
-        ),
-    ]
-    base = await git(top, "rev-parse", "--verify", "--quiet", "HEAD", check=False)
-    if base.status:  # No commit yet.
-        base = await git(top, "hash-object", "-t", "tree", os.devnull)
-    # A character takes at most four bytes, so if git's output is cut, the diff is marked as cut.
-    limit = 4 * MAX_DIFF_CHARS + 4
-    tracked = await git(top, "diff-index", "-p", "-M", base.text, "--", *paths, limit=limit)
-    others = await git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", *paths)
-    untracked = _additions(top, others.text.split("\0")[:-1])
-    sections = chain([tracked.output.decode(errors="replace")], untracked)
-    return await asyncio.to_thread(join_up_to_limit, sections)
-
-
-def _additions(top: Path, names: list[str]) -> Iterator[str]:
-    for name in names:
-        path = top / name
-        try:
-            with open_folder(path.parent) as folder:
-                snapshot = take_snapshot(folder, path)
-        except (OSError, FileError):  # Too large, unreadable, or a repository of its own.
-            yield from file_diff(name, None, (0, b"\0"))
-        else:
-            yield from file_diff(name, None, (snapshot.mode, snapshot.data) if snapshot else None)

@@ -8,7 +8,7 @@ from support.watching import git
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import TandemError
 from tandem_server.workspace import git as running
-from tandem_server.workspace.checkpoints.changes import uncommitted_diff
+from tandem_server.workspace.uncommitted import uncommitted_diff
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@ import subprocess
 import pytest
 
 from support.watching import git as plain_git
-from tandem_server.workspace.checkpoints.changes import CUT, MAX_DIFF_CHARS, uncommitted_diff
 from tandem_server.workspace.git import GitError, git
+from tandem_server.workspace.git_diff import CUT, MAX_DIFF_CHARS
+from tandem_server.workspace.uncommitted import uncommitted_diff
 
 
 def uncommitted(bench):
