@@ -32,10 +32,10 @@ from tandem_server.workspace.checkpoints.tracker import keep_contents
 from tandem_server.workspace.edits import EditPlan, plan_writes
 from tandem_server.workspace.files import (
     MAX_FILE_BYTES,
-    Snapshot,
+    FileState,
     file_errors,
     open_folder,
-    take_snapshot,
+    state_in,
 )
 from tandem_server.workspace.git import git
 from tandem_server.workspace.paths import Workspace
@@ -47,16 +47,16 @@ CHANGED = "That file has changed since its diff was read, so nothing was done. L
 CONVERSIONS = ("filter", "working-tree-encoding")
 
 
-def _read(path: Path) -> Snapshot | None:
+def _read(path: Path) -> FileState | None:
     with file_errors(str(path)):
         try:
             with open_folder(path.parent) as folder:
-                return take_snapshot(folder, path)
+                return state_in(folder, path)
         except FileNotFoundError:
             return None
 
 
-async def _committed(top: Path, name: str) -> Snapshot:
+async def _committed(top: Path, name: str) -> FileState:
     """Returns a file as the last commit has it."""
     listed = await git(top, "ls-tree", "HEAD", "--", f":(literal){name}")
     mode, kind, blob = [*listed.text.split(), "", "", ""][:3]
@@ -67,7 +67,7 @@ async def _committed(top: Path, name: str) -> Snapshot:
     content = await git(top, "cat-file", "blob", blob, limit=MAX_FILE_BYTES)
     if content.cut:
         raise FileError(f"{name} is over {MAX_FILE_BYTES >> 20} MiB. Use `git restore` for it.")
-    return Snapshot(content.output, int(mode, 8), (os.geteuid(), os.getegid()))
+    return FileState(content.output, int(mode, 8), (os.geteuid(), os.getegid()))
 
 
 def _without_hunk(old: bytes, new: bytes, header: str) -> bytes:
@@ -88,7 +88,7 @@ def _as_checked_out(old: bytes, new: bytes, section: str) -> bytes:
     return old.replace(b"\n", b"\r\n") if hidden and b"\r" not in old else old
 
 
-def _with_mode_of(old: Snapshot, now: Snapshot | None) -> Snapshot:
+def _with_mode_of(old: FileState, now: FileState | None) -> FileState:
     """Returns the file's present metadata, but of the old type and executable if the old was."""
     if now is None or now.is_link or old.is_link:
         return old

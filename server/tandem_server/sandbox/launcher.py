@@ -30,7 +30,7 @@ from tandem_server.sandbox.protected import Guard
 from tandem_server.sandbox.scratch import Folders, Scratch
 from tandem_server.sandbox.seatbelt import Seatbelt
 from tandem_server.sandbox.view import View, Watch, build_view, tools_in_tmp, within
-from tandem_server.workspace.files import Snapshot
+from tandem_server.workspace.files import FileState
 
 Choice = tuple[Backend | None, SandboxStatus]
 
@@ -129,7 +129,7 @@ class Launcher:
         patterns: Sequence[str] = (),
         owner: str | None = None,
         cache_bytes: int | None = None,
-        staged: Mapping[Path, Snapshot | None] | None = None,
+        staged: Mapping[Path, FileState | None] | None = None,
     ) -> Sandbox:
         """Starts a spawner in a new sandbox that enforces `authority`.
 
@@ -314,7 +314,7 @@ def _with_overlays(
 
 
 def _with_copy(
-    view: View, layer: Layer, workspace: Path, staged: Mapping[Path, Snapshot | None]
+    view: View, layer: Layer, workspace: Path, staged: Mapping[Path, FileState | None]
 ) -> View:
     """Returns the view with an overlay on the workspace. What is hidden stays so. Blocks."""
     layer.plant(workspace, staged)

@@ -26,7 +26,7 @@ from tandem_server.core.errors import TandemError
 from tandem_server.core.files import lock_folder
 from tandem_server.sandbox import mounter, program
 from tandem_server.sandbox.scratch import remove
-from tandem_server.workspace.files import Snapshot
+from tandem_server.workspace.files import FileState
 
 _UNUSED_S = 30 * 24 * 3600
 _SYSTEM = (Path("/dev"), Path("/proc"), Path("/sys"))
@@ -87,7 +87,7 @@ class Layer:
                     overlays[cache] = self._run / _digest(cache)
         return overlays
 
-    def plant(self, lower: Path, files: Mapping[Path, Snapshot | None]) -> None:
+    def plant(self, lower: Path, files: Mapping[Path, FileState | None]) -> None:
         """Makes the coming overlay of `lower` show these files. None hides the real one."""
         for path, file in files.items():
             place = self.folder / _digest(lower) / path.relative_to(lower)

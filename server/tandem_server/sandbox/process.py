@@ -28,7 +28,7 @@ from tandem_server.sandbox.streams import (
     last_frames,
 )
 from tandem_server.sandbox.withheld import LineFilter, Withheld
-from tandem_server.workspace.files import Snapshot
+from tandem_server.workspace.files import FileState
 
 _CTRL_C, _CTRL_D = "\x03", "\x04"
 # This ioctl signals a terminal's foreground job.
@@ -65,7 +65,7 @@ class Launch:
     # This token's turn starts it. A token's commands get their own sandboxes, which end with it.
     owner: str | None = None
     # If a task has edited files, the command runs in a throwaway copy of the workspace with these.
-    staged: Mapping[Path, Snapshot | None] = field(default_factory=dict)
+    staged: Mapping[Path, FileState | None] = field(default_factory=dict)
     # These are the patterns of `hidden_paths`.
     hidden: tuple[str, ...] = ()
     # The text of these files is taken out of the output.

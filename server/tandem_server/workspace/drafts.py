@@ -9,10 +9,10 @@ from tandem_server.core.secrets import Secrets
 from tandem_server.workspace.diff import Revision, splices_between
 from tandem_server.workspace.files import (
     MAX_FILE_BYTES,
-    Snapshot,
+    FileState,
     file_errors,
     open_folder,
-    take_snapshot,
+    state_in,
 )
 from tandem_server.workspace.masks import require_still_secret, unmask
 from tandem_server.workspace.paths import Workspace, find_names, missing_file
@@ -38,7 +38,7 @@ class FileDraft:
     name: str
     source: Path
     # This is None for a new file.
-    before: Snapshot | None
+    before: FileState | None
     # The file's new path, or None once it is deleted.
     path: Path | None
     secrets: Secrets
@@ -106,7 +106,7 @@ class EditDraft:
         self.workspace = workspace
         self.files: list[FileDraft] = []
         # What was on disk at each path that the edit touches.
-        self.snapshots: dict[Path, Snapshot | None] = {}
+        self.states: dict[Path, FileState | None] = {}
         # Where each name led, with and without following a final link.
         self.resolutions: dict[tuple[str, bool], Path] = {}
         self._current: dict[Path, FileDraft | None] = {}
@@ -173,7 +173,7 @@ class EditDraft:
         names = find_names(self.workspace, {draft.source: before for draft, before in linked})
         for draft, before in linked:
             for path in sorted(names[before.inode] - {draft.source}):
-                if path not in self.snapshots:
+                if path not in self.states:
                     twin = self.update(str(path))
                     twin.follows, twin.revision = draft, draft.revision
                     twin.remark = f" It is a hard link of {draft.name}."
@@ -199,10 +199,10 @@ class EditDraft:
         elif self._deleted and self._deleted_link(self._resolve(name, False)):
             raise EditError(f"{name} is a link that this patch deletes. Use a second patch.")
         if path not in self._current:
-            snapshot = self.snapshots[path] = self._read(name, path)
-            if follow and snapshot and snapshot.is_link:
+            state = self.states[path] = self._read(name, path)
+            if follow and state and state.is_link:
                 raise FileError(f"{name} has just become a symbolic link. Try again.")
-            self._current[path] = self._track(name, path, snapshot) if snapshot else None
+            self._current[path] = self._track(name, path, state) if state else None
         return path, self._current[path]
 
     def _deleted_link(self, path: Path) -> bool:
@@ -215,24 +215,24 @@ class EditDraft:
             raise FileError(f"{name} names a folder. Give the path of a file.")
         return self.resolutions.setdefault((name, follow), path)
 
-    def _read(self, name: str, path: Path) -> Snapshot | None:
+    def _read(self, name: str, path: Path) -> FileState | None:
         if path in self.workspace.staged.files:
             return self.workspace.staged.files[path]
         with file_errors(name):
             try:
                 with open_folder(path.parent) as folder:
-                    snapshot = take_snapshot(folder, path)
+                    state = state_in(folder, path)
             except FileNotFoundError:
                 return None
-        self._count(len(snapshot.data) if snapshot else 0)
-        return snapshot
+        self._count(len(state.data) if state else 0)
+        return state
 
     def _count(self, size: int) -> None:
         self._total_bytes += size
         if self.too_large:
             raise EditError(f"The patch's files are over {MAX_TOTAL_BYTES >> 20} MiB. Split it.")
 
-    def _track(self, name: str, path: Path, before: Snapshot | None) -> FileDraft:
+    def _track(self, name: str, path: Path, before: FileState | None) -> FileDraft:
         draft = FileDraft(name, path, before, path, self.workspace.secrets)
         self.files.append(draft)
         return draft

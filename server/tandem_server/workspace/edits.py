@@ -10,7 +10,7 @@ from typing import Literal
 from tandem_server.core.errors import EditError, FileError
 from tandem_server.workspace.diff import diff_texts, unified_diff
 from tandem_server.workspace.drafts import EditDraft, FileDraft, require_small
-from tandem_server.workspace.files import MAX_FILE_BYTES, Snapshot
+from tandem_server.workspace.files import MAX_FILE_BYTES, FileState
 from tandem_server.workspace.hunks import apply_hunks
 from tandem_server.workspace.match import replace_text
 from tandem_server.workspace.patch import BadHunks, Section, format_problems, parse_patch
@@ -171,7 +171,7 @@ def _planned(write: Write) -> PlannedChange:
     return PlannedChange(write.path, kind, None, diff_texts(old, new))
 
 
-def _is_executable(file: Snapshot | None) -> bool:
+def _is_executable(file: FileState | None) -> bool:
     return file is not None and not file.is_link and bool(file.mode & stat.S_IXUSR)
 
 
@@ -199,7 +199,7 @@ def _plan(drafts: EditDraft) -> EditPlan:
     for draft in files:
         if path := draft.path:
             before, after = draft.before.data if draft.before else None, draft.encode()
-            writes[path] = Write(path, drafts.snapshots[path], after, draft.before)
+            writes[path] = Write(path, drafts.states[path], after, draft.before)
             if time.monotonic() < deadline and (error := new_syntax_error(path, before, after)):
                 draft.remark += f" {error}"
     changes = tuple(map(_change, files))

@@ -82,7 +82,7 @@ MAX_STORED_BYTES = 100 << 20
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FileState:
     """The content and metadata of one file or symbolic link at one moment."""
 
     # For a symbolic link, this is its target.
@@ -101,7 +101,7 @@ class Snapshot:
         return stat.S_ISLNK(self.mode)
 
 
-def take_snapshot(folder: int, path: Path, limit: int = MAX_FILE_BYTES) -> Snapshot | None:
+def state_in(folder: int, path: Path, limit: int = MAX_FILE_BYTES) -> FileState | None:
     """Reads `path`, whose open parent is `folder`. Returns None if nothing is there."""
     try:
         status = os.lstat(path.name or ".", dir_fd=folder)
@@ -109,7 +109,7 @@ def take_snapshot(folder: int, path: Path, limit: int = MAX_FILE_BYTES) -> Snaps
         return None
     if stat.S_ISLNK(status.st_mode):
         target = os.readlink(os.fsencode(path.name), dir_fd=folder)
-        return Snapshot(target, status.st_mode, (status.st_uid, status.st_gid))
+        return FileState(target, status.st_mode, (status.st_uid, status.st_gid))
     with open_in(folder, path) as file:
         status = os.fstat(file.fileno())
         if status.st_size > limit:
@@ -117,11 +117,11 @@ def take_snapshot(folder: int, path: Path, limit: int = MAX_FILE_BYTES) -> Snaps
                 f"{path} is over {limit >> 20} MiB, the most that the edit tools take. "
                 "Use a command."
             )
-        # One extra byte is read, so that a growing file differs from its next snapshot.
+        # One extra byte is read, so that a growing file differs from its next state.
         data = file.read(status.st_size + 1)
         owner, inode = (status.st_uid, status.st_gid), (status.st_dev, status.st_ino)
         attributes = _attributes(file.fileno())
-        return Snapshot(data, status.st_mode, owner, attributes, inode, status.st_nlink)
+        return FileState(data, status.st_mode, owner, attributes, inode, status.st_nlink)
 
 
 def _attributes(file: int) -> tuple[tuple[str, bytes], ...]:
@@ -133,7 +133,7 @@ def _attributes(file: int) -> tuple[tuple[str, bytes], ...]:
         return ()
 
 
-def snapshot_at(path: Path) -> Snapshot | None:
+def state_at(path: Path) -> FileState | None:
     """Reads a resolved path. Raises MissingFile if its folder does not exist."""
     with file_errors(str(path)), open_folder(path.parent) as folder:
-        return take_snapshot(folder, path)
+        return state_in(folder, path)

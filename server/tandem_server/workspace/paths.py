@@ -25,7 +25,7 @@ from tandem_server.core.boundaries import (
 from tandem_server.core.errors import FileError, Forbidden, MissingFile, TandemError
 from tandem_server.core.repository import git_dir_of
 from tandem_server.core.secrets import Secrets
-from tandem_server.workspace.files import Snapshot, open_file, open_folder
+from tandem_server.workspace.files import FileState, open_file, open_folder
 from tandem_server.workspace.staged import StagedFiles
 from tandem_server.workspace.writes import SPARE_PREFIX
 
@@ -304,15 +304,15 @@ MAX_ENTRIES_SEARCHED = 300_000
 Inode = tuple[int, int]
 
 
-def find_names(workspace: Workspace, files: Mapping[Path, Snapshot]) -> dict[Inode, set[Path]]:
+def find_names(workspace: Workspace, files: Mapping[Path, FileState]) -> dict[Inode, set[Path]]:
     """Returns the given names of each file, and its other hard links that the turn may write.
 
     An edit never writes into an existing file. A name that is not found here, or that the turn may
     not write, therefore keeps the old content: it may be in a package cache or another project.
     """
     names: dict[Inode, set[Path]] = {}
-    for path, snapshot in files.items():
-        names.setdefault(snapshot.inode, set()).add(path)
+    for path, state in files.items():
+        names.setdefault(state.inode, set()).add(path)
     missing = {s.inode: s.links - len(names[s.inode]) for s in files.values()}
     numbers = {number for (_, number), count in missing.items() if count > 0}
     authority = workspace.authority

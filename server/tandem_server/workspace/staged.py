@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tandem_server.core.errors import EditError
-from tandem_server.workspace.files import Snapshot
+from tandem_server.workspace.files import FileState
 from tandem_server.workspace.writes import Write
 
 # A person has to read all of it.
 MAX_FILES = 500
 MAX_BYTES = 32 << 20
 
-NEW_FILE = Snapshot(b"", stat.S_IFREG | 0o644, (-1, -1))
+NEW_FILE = FileState(b"", stat.S_IFREG | 0o644, (-1, -1))
 
 
 class StagedFiles:
@@ -21,9 +21,9 @@ class StagedFiles:
 
     def __init__(self) -> None:
         # Each file as the task has left it, or None if it deleted the file.
-        self.files: dict[Path, Snapshot | None] = {}
+        self.files: dict[Path, FileState | None] = {}
         # What the workspace had there at the first edit.
-        self._originals: dict[Path, Snapshot | None] = {}
+        self._originals: dict[Path, FileState | None] = {}
 
     def stage(self, writes: Sequence[Write]) -> None:
         """Takes all the writes of one edit, or raises EditError and takes none."""
@@ -53,5 +53,5 @@ class StagedFiles:
         ]
 
 
-def _content(file: Snapshot | None) -> tuple[bytes, int] | None:
+def _content(file: FileState | None) -> tuple[bytes, int] | None:
     return (file.data, file.mode) if file else None

@@ -12,7 +12,7 @@ from tandem_protocol.diffs import names_in
 from tandem_server.core.boundaries import UNREADABLE_NAMES, Boundaries
 from tandem_server.core.errors import FileError
 from tandem_server.core.files import stamp_of
-from tandem_server.workspace.files import open_folder, take_snapshot
+from tandem_server.workspace.files import open_folder, state_in
 from tandem_server.workspace.git import GitError, git
 from tandem_server.workspace.git_diff import (
     MAX_DIFF_CHARS,
@@ -77,8 +77,8 @@ def _additions(top: Path, names: list[str]) -> Iterator[str]:
         path = top / name
         try:
             with open_folder(path.parent) as folder:
-                snapshot = take_snapshot(folder, path)
+                state = state_in(folder, path)
         except (OSError, FileError):  # Too large, unreadable, or a repository of its own.
             yield from file_diff(name, None, (0, b"\0"))
         else:
-            yield from file_diff(name, None, (snapshot.mode, snapshot.data) if snapshot else None)
+            yield from file_diff(name, None, (state.mode, state.data) if state else None)

@@ -22,10 +22,10 @@ from tandem_protocol.home import Home
 from tandem_server.core.errors import EditError, FileError
 from tandem_server.workspace.files import (
     MAX_STORED_BYTES,
-    Snapshot,
+    FileState,
     file_errors,
     open_folder,
-    take_snapshot,
+    state_in,
 )
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,12 @@ class Write:
 
     path: Path
     # What must still be there, or None for nothing.
-    expected: Snapshot | None
+    expected: FileState | None
     # The new content, or None to delete the file.
     data: bytes | None
-    # The new file takes its type, mode, owner and attributes from this snapshot. Writes of the same
-    # data whose snapshots are of one hard-linked file become links of one file again.
-    like: Snapshot | None
+    # The new file takes its type, mode, owner and attributes from this state. Writes of the same
+    # data whose states are of one hard-linked file become links of one file again.
+    like: FileState | None
 
 
 class IntentStep(NamedTuple):
@@ -144,7 +144,7 @@ class _Batch:
         with _renaming:
             for write, step in pairs:
                 with file_errors(step.path), open_folder(write.path.parent) as folder:
-                    if take_snapshot(folder, write.path, MAX_STORED_BYTES) != write.expected:
+                    if state_in(folder, write.path, MAX_STORED_BYTES) != write.expected:
                         raise changed_meanwhile(write.path)
             self._enter(INSTALLING)
             # Deletions come last: a crash in the middle of a move leaves two copies, never none.
@@ -258,7 +258,7 @@ def _install(step: IntentStep, name: str, folder: int) -> None:
 
 def _take_back(step: IntentStep, path: Path, folder: int) -> None:
     """Rolls back one write. Content that the batch did not write stays, as it may be new work."""
-    now = take_snapshot(folder, path, MAX_STORED_BYTES)
+    now = state_in(folder, path, MAX_STORED_BYTES)
     if now and _digest(now.data) != step.digest:
         return
     with suppress(FileNotFoundError):  # The batch did not get this far.
@@ -268,7 +268,7 @@ def _take_back(step: IntentStep, path: Path, folder: int) -> None:
             os.unlink(path.name, dir_fd=folder)
 
 
-def _copy_metadata(file: int, like: Snapshot) -> None:
+def _copy_metadata(file: int, like: FileState) -> None:
     user, group = like.owner
     # They are set separately, since an ordinary user may set the group but not the owner.
     for owner in ((-1, group), (user, -1)):

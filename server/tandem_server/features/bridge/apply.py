@@ -16,7 +16,7 @@ from tandem_server.tools.base import checked
 from tandem_server.tools.files import EDIT_TOOLS, EditTool, shown_change
 from tandem_server.workspace.checkpoints.restore import entry_of
 from tandem_server.workspace.edits import EditPlan, plan_writes
-from tandem_server.workspace.files import snapshot_at
+from tandem_server.workspace.files import state_at
 from tandem_server.workspace.merge import merge_texts
 from tandem_server.workspace.paths import Workspace
 from tandem_server.workspace.staged import NEW_FILE
@@ -65,7 +65,7 @@ async def _merge(services: Services, workspace: Workspace, edit: EditedFile) -> 
     if await asyncio.to_thread(workspace.resolve, edit.path, write=True, follow=False) != path:
         raise EditError(f"{name} now leads through a symbolic link.")
     try:
-        current = await asyncio.to_thread(snapshot_at, path)
+        current = await asyncio.to_thread(state_at, path)
     except MissingFile:  # Its folder is new too.
         current = None
     now = entry_of(current)

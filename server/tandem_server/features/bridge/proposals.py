@@ -31,7 +31,7 @@ from tandem_server.tools.base import Parameters, describe
 from tandem_server.tools.files import edit_action, shown_change
 from tandem_server.workspace.checkpoints.tracker import keep_contents
 from tandem_server.workspace.edits import EditPlan, plan_writes
-from tandem_server.workspace.files import Snapshot
+from tandem_server.workspace.files import FileState
 
 MAX_NAMED_CHARS = 500
 GUIDE = (
@@ -58,7 +58,7 @@ class TaskEdits(TurnPart):
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         # The staged files as the ledger has them.
-        self._recorded: dict[Path, Snapshot | None] = {}
+        self._recorded: dict[Path, FileState | None] = {}
 
     def context(self) -> Mapping[str, str]:
         return {"proposals": GUIDE + (SENDING if self._turn.ledger.state.binding else "")}

@@ -34,11 +34,11 @@ from tandem_server.workspace.edits import (
     plan_writes,
 )
 from tandem_server.workspace.files import (
-    Snapshot,
+    FileState,
     file_errors,
     open_folder,
-    snapshot_at,
-    take_snapshot,
+    state_at,
+    state_in,
 )
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.git_diff import Side, file_diff, join_up_to_limit
@@ -113,7 +113,7 @@ def file_at(path: Path) -> FileEntry | None:
 
 def _read_entry(path: Path, entry: FileEntry) -> bytes:
     with file_errors(str(path)), open_folder(path.parent) as folder:
-        snapshot = take_snapshot(folder, path)
+        snapshot = state_in(folder, path)
     if snapshot is None or object_id(snapshot.data) != entry.id:
         raise FileError(printable(f"{path} has just changed. Try again when its writer is done."))
     return snapshot.data
@@ -365,10 +365,10 @@ def describe_skipped(names: Sequence[str]) -> str:
 
 
 def _write(merge: Merge, change: PathChange) -> Write:
-    current = snapshot_at(change.path) if change.old else None
+    current = state_at(change.path) if change.old else None
     if entry_of(current) != change.old:
         raise changed_meanwhile(change.path)
     if change.new is None:
         return Write(change.path, current, None, None)
-    like = replace(current or Snapshot(b"", 0, (-1, -1)), mode=change.new.mode)
+    like = replace(current or FileState(b"", 0, (-1, -1)), mode=change.new.mode)
     return Write(change.path, current, merge.content(change.new), like)

@@ -12,7 +12,7 @@ from tandem_protocol.turns import ChangedFile
 from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFiles
 from tandem_server.workspace.checkpoints.coverage import format_paths, with_reasons
 from tandem_server.workspace.checkpoints.history import (
-    FileRecord,
+    FileRow,
     ignored_content,
     lines_between,
     public_entry,
@@ -196,7 +196,7 @@ def _of_span(store: Store, span: Span, result: TurnChanges, for_undo: bool) -> I
             )
 
 
-def _entry(known: FileRecord | None) -> FileEntry | None:
+def _entry(known: FileRow | None) -> FileEntry | None:
     return public_entry(known) if known else None
 
 

@@ -37,11 +37,11 @@ SLACK_BYTES = 4 << 20
 # negative if the file was read so soon after a write that another might not change it.
 # An ignored file that was read is left out all the same, so that no diff or export shows it. Its
 # reason is followed by its mode and blob, which only undo looks at.
-FileRecord = tuple[int, str, int, int, int]
+FileRow = tuple[int, str, int, int, int]
 # The records of all files, by folder and then by name.
-Listing = dict[str, dict[str, FileRecord]]
+RowsByFolder = dict[str, dict[str, FileRow]]
 # A path, what it was and what it is.
-ChangeRow = tuple[str, FileRecord | None, FileRecord | None]
+ChangeRow = tuple[str, FileRow | None, FileRow | None]
 
 
 class HistoryLine(TypedDict, total=False):
@@ -49,7 +49,7 @@ class HistoryLine(TypedDict, total=False):
 
     # When it was written, in nanoseconds. A checkpoint names its line by this too.
     id: int
-    listing: Listing
+    listing: RowsByFolder
     changes: list[ChangeRow]
     # Rows that are no command's work: an edit tool made them, or only the coverage changed.
     quiet: list[ChangeRow]
@@ -58,12 +58,12 @@ class HistoryLine(TypedDict, total=False):
     after_crash: list[str]
 
 
-def as_ignored(known: FileRecord) -> FileRecord:
+def as_ignored(known: FileRow) -> FileRow:
     """Returns the record of an ignored file that was read."""
     return LEFT_OUT, f"ignored {known[0]:o} {known[1]}", *known[2:]
 
 
-def ignored_content(known: FileRecord | None) -> FileEntry | None:
+def ignored_content(known: FileRow | None) -> FileEntry | None:
     """Returns the mode and blob of an ignored file that was read, and None for anything else."""
     if not (known and known[1].startswith("ignored ")):
         return None
@@ -71,7 +71,7 @@ def ignored_content(known: FileRecord | None) -> FileEntry | None:
     return FileEntry(int(mode, 8), blob)
 
 
-def public_entry(known: FileRecord) -> FileEntry:
+def public_entry(known: FileRow) -> FileEntry:
     """Returns a record's mode and its blob or reason, with nothing of an ignored file's content."""
     return FileEntry(known[0], known[1].partition(" ")[0])
 
@@ -99,10 +99,10 @@ class HistoryWriter:
     def is_long(self) -> bool:
         return bool(self.end and self.end.offset > 2 * self._first_line_bytes + SLACK_BYTES)
 
-    def load(self) -> Listing:
+    def load(self) -> RowsByFolder:
         """Returns the newest recorded state, or nothing if there is none that can be read."""
         pattern = f"{os.path.basename(prefix_of(self._store, self._root))}.*"
-        listing: Listing = {}
+        listing: RowsByFolder = {}
         self.end = end = None
         with suppress(StorageError):
             if newest := max(self._store.histories.glob(pattern), default=None):
@@ -117,7 +117,7 @@ class HistoryWriter:
             return listing
         return {}
 
-    def begin(self, listing: Listing) -> None:
+    def begin(self, listing: RowsByFolder) -> None:
         """Starts a new history file with a full listing."""
         line = HistoryLine(id=time.time_ns(), listing=listing)
         path, data = f"{prefix_of(self._store, self._root)}.{line['id']}", _encode(line)
@@ -170,8 +170,8 @@ def lines_between(
     return None
 
 
-def listing_at(store: Store, checkpoint: Checkpoint) -> Listing:
-    path, listing = store.histories / os.path.basename(checkpoint.history or ""), Listing()
+def listing_at(store: Store, checkpoint: Checkpoint) -> RowsByFolder:
+    path, listing = store.histories / os.path.basename(checkpoint.history or ""), RowsByFolder()
     for _, line in read_lines(path, 0):
         apply_line(listing, line)
         if line["id"] == checkpoint.line:
@@ -183,13 +183,13 @@ def rows_of(line: HistoryLine) -> list[ChangeRow]:
     return [*line.get("changes", ()), *line.get("quiet", ())]
 
 
-def apply_line(listing: Listing, line: HistoryLine) -> None:
+def apply_line(listing: RowsByFolder, line: HistoryLine) -> None:
     for folder, entries in line.get("listing", {}).items():
-        listing[folder] = {name: cast(FileRecord, tuple(known)) for name, known in entries.items()}
+        listing[folder] = {name: cast(FileRow, tuple(known)) for name, known in entries.items()}
     for path, _, new in rows_of(line):
         folder, name = os.path.split(path)
         if new:
-            listing.setdefault(folder, {})[name] = cast(FileRecord, tuple(new))
+            listing.setdefault(folder, {})[name] = cast(FileRow, tuple(new))
         else:
             listing.get(folder, {}).pop(name, None)
         if not (new and stat.S_ISDIR(new[0])):
@@ -291,7 +291,7 @@ def _add_needed(needed: set[str], history: Path, ranges: list[tuple[int, float]]
     needed.update(fresh.values())
 
 
-def _blob(known: FileRecord) -> str:
+def _blob(known: FileRow) -> str:
     return known[1].rpartition(" ")[2]
 
 

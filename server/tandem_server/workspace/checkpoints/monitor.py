@@ -11,7 +11,7 @@ from tandem_server.core.checkpoints import Checkpoint
 from tandem_server.workspace.checkpoints.coverage import SnapshotLimits
 from tandem_server.workspace.checkpoints.history import (
     ChangeRow,
-    FileRecord,
+    FileRow,
     HistoryLine,
     HistoryWriter,
     links_of,
@@ -163,7 +163,7 @@ def _by_kind(gaps: dict[str, str], root: str) -> dict[str, dict[str, str]]:
     return kinds
 
 
-def _has_blob(known: FileRecord) -> bool:
+def _has_blob(known: FileRow) -> bool:
     return known[0] != LEFT_OUT and bool(known[1])
 
 

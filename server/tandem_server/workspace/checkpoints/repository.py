@@ -19,7 +19,7 @@ from tandem_server.core.errors import FileError
 from tandem_server.core.files import stamp_of
 from tandem_server.core.globs import IgnoreRules, ignore_matcher, parse_rules, rules_inside
 from tandem_server.workspace.checkpoints.coverage import DEFAULT_RULES
-from tandem_server.workspace.checkpoints.history import FileRecord
+from tandem_server.workspace.checkpoints.history import FileRow
 from tandem_server.workspace.checkpoints.store import Store, make_folder
 from tandem_server.workspace.files import MAX_STORED_BYTES, open_file, open_folder
 from tandem_server.workspace.git import GitError, git_query
@@ -51,7 +51,7 @@ class ExactBlobs:
     rows: Collection[str] = ()
     written_ns: int = 0
 
-    def record_of(self, blob: str, status: os.stat_result) -> FileRecord | None:
+    def record_of(self, blob: str, status: os.stat_result) -> FileRow | None:
         """Returns a file's record, if the index vouches that git holds its exact bytes."""
         ctime, inode, size = status.st_ctime_ns, status.st_ino, status.st_size
         row = f"{blob} {ctime // 10**9}:{ctime % 10**9} {inode & 0xFFFFFFFF} {size}"

@@ -17,10 +17,10 @@ from tandem_server.workspace.checkpoints.store import UNREACHED, Store, is_folde
 from tandem_server.workspace.files import (
     MAX_FILE_BYTES,
     MAX_STORED_BYTES,
-    Snapshot,
+    FileState,
     file_errors,
     open_folder,
-    take_snapshot,
+    state_in,
 )
 from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import NOTHING_CHANGED, Write, write_all
@@ -28,7 +28,7 @@ from tandem_server.workspace.writes import NOTHING_CHANGED, Write, write_all
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
-def entry_of(snapshot: Snapshot | None) -> FileEntry | None:
+def entry_of(snapshot: FileState | None) -> FileEntry | None:
     return FileEntry(snapshot.mode, object_id(snapshot.data)) if snapshot else None
 
 
@@ -39,7 +39,7 @@ def entry_at(path: Path, limit: int = MAX_FILE_BYTES) -> FileEntry | None:
             mode = os.lstat(path.name, dir_fd=folder).st_mode
             if stat.S_ISDIR(mode):
                 return FileEntry(mode, "")
-            return entry_of(take_snapshot(folder, path, limit))
+            return entry_of(state_in(folder, path, limit))
     except OSError as error:
         return None if error.errno in NOTHING_THERE else UNREACHED
     except FileError:
@@ -99,10 +99,10 @@ def move(
         elif new and stat.S_ISLNK(new.mode):
             os.symlink(store.get(new.id), path.name, dir_fd=parent)
         else:
-            current = take_snapshot(parent, path, MAX_STORED_BYTES)
+            current = state_in(parent, path, MAX_STORED_BYTES)
             if entry_of(current) != old:
                 raise FileError(f"{path} has just changed. Try again.")
-            like = new and replace(current or Snapshot(b"", 0, (-1, -1)), mode=new.mode)
+            like = new and replace(current or FileState(b"", 0, (-1, -1)), mode=new.mode)
             data = store.get(new.id) if new else None
             write_all([Write(name, current, data, like) for name in (path, *links)], intents)
 
@@ -196,7 +196,7 @@ class Restoration:
         for path, change in self._chosen.items():
             if change.ignored and change.old and change.old.id and not store.has(change.old.id):
                 with file_errors(str(path)), open_folder(path.parent) as folder:
-                    snapshot = take_snapshot(folder, path, MAX_STORED_BYTES)
+                    snapshot = state_in(folder, path, MAX_STORED_BYTES)
                 if snapshot:
                     store.put(snapshot.data)
 

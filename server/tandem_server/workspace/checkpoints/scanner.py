@@ -25,8 +25,8 @@ from tandem_server.workspace.checkpoints.coverage import (
 )
 from tandem_server.workspace.checkpoints.history import (
     ChangeRow,
-    FileRecord,
-    Listing,
+    FileRow,
+    RowsByFolder,
     as_ignored,
     ignored_content,
     public_entry,
@@ -34,7 +34,7 @@ from tandem_server.workspace.checkpoints.history import (
 from tandem_server.workspace.checkpoints.repository import ExactBlobs, RepositoryPart, read_rules
 from tandem_server.workspace.checkpoints.store import BLOCK_BYTES, LEFT_OUT, Store, object_id
 from tandem_server.workspace.checkpoints.watcher import Dirty, Watcher
-from tandem_server.workspace.files import MAX_STORED_BYTES, open_folder, take_snapshot
+from tandem_server.workspace.files import MAX_STORED_BYTES, open_folder, state_in
 from tandem_server.workspace.paths import KERNEL_FOLDERS
 from tandem_server.workspace.writes import SPARE_NAME
 
@@ -77,7 +77,7 @@ class Scanner:
         self,
         store: Store,
         root: str,
-        listing: Listing,
+        listing: RowsByFolder,
         limits: SnapshotLimits,
         stopped: Callable[[], bool],
     ) -> None:
@@ -344,7 +344,7 @@ class Scanner:
     def _stands(
         self,
         path: str,
-        old: FileRecord,
+        old: FileRow,
         status: os.stat_result,
         blob: str | None,
         repo: RepositoryPart,
@@ -413,19 +413,19 @@ class Scanner:
                 new = new if known[0] == LEFT_OUT else as_ignored(known)
             self._set(folder, name, new)
 
-    def _read(self, path: str, status: os.stat_result, keep: bool) -> FileRecord | None:
+    def _read(self, path: str, status: os.stat_result, keep: bool) -> FileRow | None:
         self._check_stop()
         ctime = status.st_ctime_ns * (1 if is_settled(status.st_ctime_ns) else -1)
-        known: FileRecord | None = _left_out("unreadable", status)
+        known: FileRow | None = _left_out("unreadable", status)
         snapshot = None
         with suppress(OSError, FileError), open_folder(Path(path).parent) as descriptor:
-            snapshot, known = take_snapshot(descriptor, Path(path), MAX_STORED_BYTES), None
+            snapshot, known = state_in(descriptor, Path(path), MAX_STORED_BYTES), None
         if snapshot is None:
             return known
         blob = self._store.put(snapshot.data) if keep else object_id(snapshot.data)
         return snapshot.mode, blob, ctime, status.st_ino, status.st_size
 
-    def _set(self, folder: str, name: str, new: FileRecord | None, quiet: bool = False) -> None:
+    def _set(self, folder: str, name: str, new: FileRow | None, quiet: bool = False) -> None:
         """Updates one record, and notes the change. A quiet change is not a command's work."""
         entries = self.listing[folder]
         old = entries.get(name)
@@ -468,7 +468,7 @@ class Scanner:
             for name in list(self.listing[folder]):
                 self._set(folder, name, None, quiet)
 
-    def _note_gap(self, path: str, known: FileRecord | None) -> None:
+    def _note_gap(self, path: str, known: FileRow | None) -> None:
         expected = ("ignored", "protected", "special")
         if known and known[0] == LEFT_OUT and public_entry(known).id not in expected:
             self.has_new_gaps |= self.gaps.get(path) != known[1]
@@ -481,7 +481,7 @@ class Scanner:
             raise FileError("The daemon was stopping.")
 
 
-def _left_out(reason: str, status: os.stat_result) -> FileRecord:
+def _left_out(reason: str, status: os.stat_result) -> FileRow:
     if stat.S_ISDIR(status.st_mode):
         return LEFT_OUT, reason, 0, status.st_ino, -1
     return LEFT_OUT, reason, status.st_ctime_ns, status.st_ino, status.st_size

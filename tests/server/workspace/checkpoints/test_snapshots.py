@@ -380,11 +380,11 @@ async def test_a_turn_abandoned_at_once_touches_no_disk(bench):
 
 
 async def test_a_seen_folder_is_not_read_again_by_a_new_thread_or_daemon(bench_with, monkeypatch):
-    bench, read, take = bench_with(), [], scanner.take_snapshot
+    bench, read, take = bench_with(), [], scanner.state_in
     bench.sh("echo 1 > a; echo 1 > b")
     await settled(bench.root / "b")
     await bench.turn("true")
-    monkeypatch.setattr(scanner, "take_snapshot", lambda *a: read.append(a[1].name) or take(*a))
+    monkeypatch.setattr(scanner, "state_in", lambda *a: read.append(a[1].name) or take(*a))
     bench.sh("touch -r b ../time; echo 2 > b; touch -r ../time b")
     files = await bench_with().turn("rm a b", thread="two")
     assert set(read) == {"b"}
