@@ -29,7 +29,8 @@ from tandem_server.sandbox.layers import Layer, Layers, overlay_roots
 from tandem_server.sandbox.protected import Guard
 from tandem_server.sandbox.scratch import Folders, Scratch
 from tandem_server.sandbox.seatbelt import Seatbelt
-from tandem_server.sandbox.view import View, Watch, build_view, tools_in_tmp, within
+from tandem_server.sandbox.view import View, build_view, tools_in_tmp, within
+from tandem_server.sandbox.watch import Watch
 from tandem_server.workspace.files import FileState
 
 Choice = tuple[Backend | None, SandboxStatus]

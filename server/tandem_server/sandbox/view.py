@@ -1,43 +1,30 @@
 """Works out which paths an authority may see and write. Each backend enforces that in its way."""
 
-import fnmatch
-import hashlib
 import os
-import re
 import stat
-import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import (
-    MIXED_FILES,
     READ_ONLY_NAMES,
-    SECRET_FILES,
     SETTINGS_FOLDERS,
     SKILL_FOLDERS,
-    STARTUP_FILES,
     UNREADABLE_NAMES,
     Boundaries,
-    is_secret_file,
 )
 from tandem_server.core.errors import TandemError
 from tandem_server.core.repository import find_repository, resolve
-from tandem_server.core.secret_files import read_text, secrets_in_file
-from tandem_server.core.secrets import Secrets, replace_spans
 from tandem_server.sandbox.git import git_programs
+from tandem_server.sandbox.masks import Substitute, substitutes
 from tandem_server.sandbox.program import runtime
 from tandem_server.sandbox.protected import installed_code
 from tandem_server.sandbox.scratch import Folders
-
-Identity = tuple[int, int, int] | None
-# Past this many names, listing their folder is quicker than asking for each.
-_LISTED_FROM = 20
-
-# Unlike a mask, it has no brackets, which mean something in YAML and in a URL.
-PLACEHOLDER = "hidden-by-tandem"
+from tandem_server.sandbox.watch import (
+    Watch,
+)
 
 TMP = Path("/tmp")
 # Other agents' rules and hooks restrict a turn only as long as they stay as they are.
@@ -47,157 +34,6 @@ _RULES = (
     ".codex/hooks.json",
     ".codex/rules",
 )
-
-
-class Watch:
-    """Remembers what some paths were when a sandbox was made, to tell when it no longer fits.
-
-    A mount goes with the file that it covers. Once that file is replaced from outside, the new one
-    is not covered.
-    """
-
-    def __init__(self) -> None:
-        self._seen: dict[str, Identity] = {}
-        self._listed: dict[str, int | None] = {}
-        self._held: list[int] = []
-        # The contents of `_covered` files do not matter. `_missing` holds absent names, by folder.
-        self._covered: set[str] = set()
-        self._missing: dict[str, set[str]] = {}
-
-    def exists(self, path: Path) -> bool:
-        """Returns True if the path exists, and watches it from now on."""
-        name = str(path)
-        if name not in self._seen:
-            # A folder is held open, or one made in its place could get the same inode number.
-            # APFS uses none twice.
-            if sys.platform == "linux":
-                with suppress(OSError):
-                    self._held.append(os.open(name, os.O_PATH | os.O_DIRECTORY))
-            self._seen[name] = _identity(name)
-        return self._seen[name] is not None
-
-    def existing(self, paths: Iterable[Path]) -> list[Path]:
-        """Returns the paths that exist, and watches them all, but not their contents.
-
-        It is meant for hundreds of paths of which few exist. A shell's history grows all the time,
-        and that is no reason for a new sandbox.
-        """
-        found = []
-        for path in paths:
-            name = str(path)
-            if os.access(name, os.F_OK):
-                found.append(path)
-                if name not in self._seen and sys.platform == "linux":
-                    with suppress(OSError):
-                        self._held.append(os.open(name, os.O_PATH))
-                        self._covered.add(name)
-                self._seen.setdefault(name, _identity(name, name in self._covered))
-                continue
-            folder, leaf = os.path.split(name)
-            while folder not in self._missing and not os.path.isdir(folder):
-                folder, leaf = os.path.split(folder)
-            if os.path.lexists(os.path.join(folder, leaf)):  # It is a file, or a link to nothing.
-                self._seen.setdefault(name, None)
-            else:
-                self._missing.setdefault(folder, set()).add(leaf)
-        return found
-
-    def note_entries(self, folders: Iterable[Path]) -> None:
-        self._listed |= {name: _modified(name) for name in map(str, folders)}
-
-    def replaced(self) -> bool:
-        """Returns True if a watched path has appeared, gone or become another file."""
-        return any(
-            _identity(name, name in self._covered) != seen for name, seen in self._seen.items()
-        ) or any(_has_any(folder, names) for folder, names in self._missing.items())
-
-    def entries_changed(self) -> bool:
-        return any(_modified(name) != seen for name, seen in self._listed.items())
-
-    def close(self) -> None:
-        while self._held:
-            os.close(self._held.pop())
-
-    # A watch that is filled in a worker thread outlives a caller who is cancelled.
-    __del__ = close
-
-
-def _has_any(folder: str, names: set[str]) -> bool:
-    if len(names) > _LISTED_FROM:
-        with suppress(OSError):
-            return not names.isdisjoint(os.listdir(folder))
-    return any(os.access(f"{folder}/{name}", os.F_OK) for name in names)
-
-
-def _identity(name: str, held: bool = False) -> Identity:
-    try:
-        status = os.stat(name)
-    except OSError:
-        return None
-    held = held or stat.S_ISDIR(status.st_mode)
-    return status.st_dev, status.st_ino, 0 if held else status.st_ctime_ns
-
-
-def _modified(name: str) -> int | None:
-    try:
-        return os.stat(name).st_mtime_ns
-    except OSError:
-        return None
-
-
-@dataclass(frozen=True)
-class Substitute:
-    """A settings file with tokens, such as `~/.npmrc`, and a copy of it without them."""
-
-    path: Path
-    copy: Path
-    # This is the file's usual name in a home folder.
-    name: str
-
-    @property
-    def variable(self) -> str:
-        """Returns the variable that leads its tool to a copy that cannot be mounted."""
-        return MIXED_FILES.get(self.name, "")
-
-    @property
-    def can_be_closed(self) -> bool:
-        """Returns True if its tool works with the file unreadable and no copy mounted."""
-        return bool(self.variable) or self.name not in MIXED_FILES
-
-
-def substitutes(
-    authority: Authority, boundaries: Boundaries, folder: Path, watch: Watch
-) -> Iterator[Substitute]:
-    """Writes a copy in `folder` of each settings file that has tokens, and yields them. Blocks."""
-    workspace = Path(authority.workspace)
-    holds_a_home = any(Path(home).is_relative_to(workspace) for home in boundaries.homes)
-    for path, name in boundaries.mixed:
-        if authority.tokens and name not in STARTUP_FILES:
-            continue
-        # In a repository of dotfiles it is one of the files to work on, and git must never stage
-        # the copy in its place.
-        if path.is_relative_to(workspace) and (authority.git or not holds_a_home):
-            continue
-        watch.exists(path)
-        if data := _without_tokens(path):
-            copy = folder / f"{hashlib.sha256(data).hexdigest()[:16]}-{os.path.basename(name)}"
-            # The copy is never truncated, since another sandbox may be reading the same bytes.
-            with open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.write(data)
-            yield Substitute(path, copy, name)
-
-
-def holds_tokens(boundaries: Boundaries) -> bool:
-    """Tells whether a `network` escalation would release any token. Blocks."""
-    return any(name not in STARTUP_FILES and _without_tokens(p) for p, name in boundaries.mixed)
-
-
-def _without_tokens(path: Path) -> bytes | None:
-    """Returns a settings file with a placeholder for each token, or None if it has none."""
-    text, secrets = read_text(str(path)), Secrets()
-    secrets.add(secrets_in_file(path.name, text, by_looks=False), readable=False)
-    spans = secrets.spans(text)
-    return replace_spans(text, spans, lambda _: PLACEHOLDER).encode() if spans else None
 
 
 @dataclass(frozen=True)
@@ -427,39 +263,3 @@ def _git_data(workspace: Path) -> list[Path]:
     with suppress(OSError):  # Only what exists can be protected.
         (repository.common_dir / "hooks").mkdir()
     return [repository.common_dir, repository.git_dir]
-
-
-def find_secrets(workspace: Path) -> frozenset[Path]:
-    """Returns the paths to hide from another agent's task.
-
-    Blocks. Git's data is among them, since history keeps every secret ever committed, and config
-    may hold tokens.
-    """
-    return frozenset(path for path in _secrets(str(workspace)) if path.is_relative_to(workspace))
-
-
-def _secrets(workspace: str) -> Iterator[Path]:
-    # One expression rules out nearly every name, many times faster than a pattern at a time.
-    suspect = re.compile("|".join(map(fnmatch.translate, SECRET_FILES)), re.IGNORECASE).match
-    pending = [workspace]
-    while pending:
-        folder = pending.pop()
-        try:
-            with os.scandir(folder) as listing:
-                entries = list(listing)
-        except PermissionError:  # Its files could still be opened by name.
-            yield Path(folder)
-            continue
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        if folder != workspace and {"HEAD", "objects", "refs"} <= {e.name for e in entries}:
-            yield Path(folder)
-            continue
-        for entry in entries:
-            name = entry.name
-            if name == ".git" or name in UNREADABLE_NAMES:
-                yield resolve(Path(folder), name)
-            elif entry.is_dir(follow_symlinks=False):
-                pending.append(entry.path)
-            elif suspect(name) and is_secret_file(name) and os.path.isfile(entry.path):
-                yield resolve(Path(folder), name)

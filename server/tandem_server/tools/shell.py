@@ -27,8 +27,8 @@ from tandem_server.core.errors import Forbidden, NotFound
 from tandem_server.core.shell import commands_in
 from tandem_server.policy.approval import RunCommand, TypeInto
 from tandem_server.policy.planted import may_run_planted
+from tandem_server.sandbox.masks import holds_tokens
 from tandem_server.sandbox.ports import offers_private_loopback
-from tandem_server.sandbox.view import holds_tokens
 from tandem_server.tools.base import TypedTool
 from tandem_server.workspace.masks import require_no_mask
 

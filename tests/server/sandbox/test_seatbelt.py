@@ -10,7 +10,8 @@ from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import TandemError
 from tandem_server.sandbox.scratch import Folders
 from tandem_server.sandbox.seatbelt import Seatbelt
-from tandem_server.sandbox.view import Watch, build_view
+from tandem_server.sandbox.view import build_view
+from tandem_server.sandbox.watch import Watch
 
 
 def parse(text):
