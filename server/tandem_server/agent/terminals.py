@@ -13,10 +13,10 @@ from tandem_server.core.authority import OWNER_NAME, Principal
 from tandem_server.core.errors import LimitExceeded
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
-from tandem_server.sandbox import git
 from tandem_server.sandbox.launcher import Launcher
 from tandem_server.sandbox.process import Launch, Process
 from tandem_server.sandbox.processes import Processes
+from tandem_server.sandbox.protected import changed, fingerprint
 
 STOP_WAIT_S = 5
 
@@ -144,16 +144,16 @@ class Terminals:
     async def watch_git(self, turn_id: str, workspace: Path) -> None:
         """Notes git's config and hooks as they are before a turn's first unguarded command."""
         if self._watched is None or self._watched[0] != turn_id:
-            before = await asyncio.to_thread(git.fingerprint, workspace)
+            before = await asyncio.to_thread(fingerprint, workspace)
             self._watched = turn_id, workspace, before
 
     async def git_changes(self, turn_id: str) -> list[Path]:
         if self._watched is None or self._watched[0] != turn_id:
             return []
         _, workspace, before = self._watched
-        after = await asyncio.to_thread(git.fingerprint, workspace)
+        after = await asyncio.to_thread(fingerprint, workspace)
         self._watched = turn_id, workspace, after
-        return git.changed(before, after)
+        return changed(before, after)
 
     async def aclose(self) -> None:
         await self.processes.aclose()

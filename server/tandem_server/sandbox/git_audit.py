@@ -3,13 +3,10 @@
 The sandbox and the guard protect the config and hooks that exist. The `git` escalation leaves the
 rest writable, where a command could leave a rebase with `exec` steps, a new submodule with its own
 config, a link that git writes through, or a repository so broken that git looks for another.
-A command that may set an upstream gets a copy of the config, whose changes are checked here too.
 """
 
 import os
 import re
-import shutil
-import stat
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,8 +15,7 @@ from pathlib import Path
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
 from tandem_server.core.repository import Repository, read_small, resolve
-from tandem_server.sandbox.git_config import carry_over, is_harmless_change
-from tandem_server.sandbox.protected import Guard
+from tandem_server.sandbox.guard import Guard
 from tandem_server.workspace.git import TIMEOUT_S, GitError, git_command
 
 # Git would go on tidying after the command, whose processes all end with it.
@@ -33,67 +29,8 @@ _STRATEGY_OPTION = re.compile(r"\bstrategy\b(?!-).*", re.IGNORECASE)
 _BUILT_IN = re.compile(r"(strategy = )?(ort|recursive|resolve|octopus|ours|subtree)?")
 _HEAD = re.compile(r"ref: refs/\S+|[0-9a-f]{40,64}")
 _READ_BYTES = 1 << 20
-_CONFIG_BYTES = 16 << 20
 # Git makes no links in the first two, and never writes through one there. Hooks are guarded.
 _UNSEARCHED = ("objects", "lfs", "annex", "hooks")
-
-
-class ConfigCopy:
-    """A private copy of a repository's config, for a command that may set an upstream.
-
-    Git replaces its config whole, which a mounted file would refuse. But it follows a link first,
-    so the sandbox mounts `link` on the config. Every method blocks.
-    """
-
-    def __init__(self, config: Path, folder: Path) -> None:
-        self.config, self.link, self._copy = config, folder / "link", folder / "config"
-        self._before = _read_config(config)
-        folder.mkdir(mode=0o700)
-        self._copy.write_bytes(self._before)
-        self.link.symlink_to(self._copy)
-
-    def apply(self) -> str | None:
-        """Makes the harmless changes in the real config, and says so if there were others."""
-        try:
-            after = _read_config(self._copy)
-            if after == self._before or (
-                self._merge(after) and is_harmless_change(self._before, after)
-            ):
-                return None
-        except OSError as error:
-            return f"The command's changes to {self.config} were not saved: {error}."
-        finally:
-            shutil.rmtree(self._copy.parent, ignore_errors=True)
-        return (
-            f"The command changed more in {self.config} than branches' names and upstreams. "
-            "It worked on a copy, and Tandem has dropped those changes."
-        )
-
-    def _merge(self, after: bytes) -> bool:
-        """Takes git's own lock, so that a change that the person made meanwhile stays."""
-        lock = self.config.with_name("config.lock")
-        with lock.open("xb") as file:
-            try:
-                now = _read_config(self.config)
-                merged = carry_over(self._before, after, now)
-                if (harmless := is_harmless_change(now, merged)) and merged != now:
-                    os.fchmod(file.fileno(), stat.S_IMODE(self.config.stat().st_mode))
-                    file.write(merged)
-                    file.flush()
-                    lock.replace(self.config)
-                    return True
-            except OSError:
-                lock.unlink()
-                raise
-        lock.unlink()
-        return harmless
-
-
-def _read_config(path: Path) -> bytes:
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        if len(data := file.read(_CONFIG_BYTES + 1) or b"") > _CONFIG_BYTES:
-            raise OSError(f"{path} is over {_CONFIG_BYTES >> 20} MiB")
-    return data
 
 
 class GitAudit:

@@ -1,6 +1,10 @@
-"""Tells the changes to a git config that make git run nothing from all other changes."""
+"""Lets through only the changes to a git config that make git run nothing."""
 
+import os
 import re
+import shutil
+import stat
+from pathlib import Path
 
 _BRANCH = re.compile(rb'\[branch "[^"\\\0]*"\]')
 _REMOTE = re.compile(rb'\[remote "([^"\\\0]*)"\]')
@@ -10,6 +14,7 @@ _VALUE = rb'([^\\\r\0"]|"[^\\\r\0"]*")*'
 # Git, people and editors change these settings all day.
 _BRANCH_SETTING = re.compile(rb"(merge|rebase|vscode-merge-base) = " + _VALUE)
 _USER_SETTING = re.compile(rb"(name|email) = " + _VALUE)
+_CONFIG_BYTES = 16 << 20
 
 
 def is_harmless_change(before: bytes, after: bytes) -> bool:
@@ -78,3 +83,61 @@ def _settings(config: bytes, remotes: set[bytes]) -> tuple[list[tuple[bytes, byt
         elif not (section == _USER and (line == section or _USER_SETTING.fullmatch(line))):
             found.append((section, line))
     return found, of_branches
+
+
+class ConfigCopy:
+    """A private copy of a repository's config, for a command that may set an upstream.
+
+    Git replaces its config whole, which a mounted file would refuse. But it follows a link first,
+    so the sandbox mounts `link` on the config. Every method blocks.
+    """
+
+    def __init__(self, config: Path, folder: Path) -> None:
+        self.config, self.link, self._copy = config, folder / "link", folder / "config"
+        self._before = _read_config(config)
+        folder.mkdir(mode=0o700)
+        self._copy.write_bytes(self._before)
+        self.link.symlink_to(self._copy)
+
+    def apply(self) -> str | None:
+        """Makes the harmless changes in the real config, and says so if there were others."""
+        try:
+            after = _read_config(self._copy)
+            if after == self._before or (
+                self._merge(after) and is_harmless_change(self._before, after)
+            ):
+                return None
+        except OSError as error:
+            return f"The command's changes to {self.config} were not saved: {error}."
+        finally:
+            shutil.rmtree(self._copy.parent, ignore_errors=True)
+        return (
+            f"The command changed more in {self.config} than branches' names and upstreams. "
+            "It worked on a copy, and Tandem has dropped those changes."
+        )
+
+    def _merge(self, after: bytes) -> bool:
+        """Takes git's own lock, so that a change that the person made meanwhile stays."""
+        lock = self.config.with_name("config.lock")
+        with lock.open("xb") as file:
+            try:
+                now = _read_config(self.config)
+                merged = carry_over(self._before, after, now)
+                if (harmless := is_harmless_change(now, merged)) and merged != now:
+                    os.fchmod(file.fileno(), stat.S_IMODE(self.config.stat().st_mode))
+                    file.write(merged)
+                    file.flush()
+                    lock.replace(self.config)
+                    return True
+            except OSError:
+                lock.unlink()
+                raise
+        lock.unlink()
+        return harmless
+
+
+def _read_config(path: Path) -> bytes:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        if len(data := file.read(_CONFIG_BYTES + 1) or b"") > _CONFIG_BYTES:
+            raise OSError(f"{path} is over {_CONFIG_BYTES >> 20} MiB")
+    return data

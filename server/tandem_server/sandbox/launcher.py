@@ -21,12 +21,12 @@ from tandem_server.sandbox.backends import Backend, Recipe, SandboxStatus
 from tandem_server.sandbox.bubblewrap import Bubblewrap
 from tandem_server.sandbox.caches import Fallback, find_caches
 from tandem_server.sandbox.channel import Channel
-from tandem_server.sandbox.git_audit import ConfigCopy
+from tandem_server.sandbox.git_config import ConfigCopy
+from tandem_server.sandbox.guard import Guard
 from tandem_server.sandbox.hard_links import InstalledFiles
 from tandem_server.sandbox.kernel import landlock_abi
 from tandem_server.sandbox.landlock import Landlock
 from tandem_server.sandbox.layers import Layer, Layers, overlay_roots
-from tandem_server.sandbox.protected import Guard
 from tandem_server.sandbox.scratch import Folders, Scratch
 from tandem_server.sandbox.seatbelt import Seatbelt
 from tandem_server.sandbox.view import View, build_view, tools_in_tmp, within

@@ -21,12 +21,12 @@ from tandem_server.sandbox import spawner
 from tandem_server.sandbox.caches import CACHE_VARIABLES
 from tandem_server.sandbox.channel import Channel, Child
 from tandem_server.sandbox.git_audit import FOREGROUND_GC, GitAudit
+from tandem_server.sandbox.guard import changes
 from tandem_server.sandbox.launcher import Launcher, Sandbox
 from tandem_server.sandbox.masks import find_secrets
 from tandem_server.sandbox.output_log import OutputLog, SavedOutputs
 from tandem_server.sandbox.ports import Ports
 from tandem_server.sandbox.process import Launch, Process
-from tandem_server.sandbox.protected import changes
 from tandem_server.sandbox.scratch import Folders, remove
 from tandem_server.sandbox.view import tools_in_tmp
 

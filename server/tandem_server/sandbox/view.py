@@ -17,10 +17,9 @@ from tandem_server.core.boundaries import (
 )
 from tandem_server.core.errors import TandemError
 from tandem_server.core.repository import find_repository, resolve
-from tandem_server.sandbox.git import git_programs
 from tandem_server.sandbox.masks import Substitute, substitutes
 from tandem_server.sandbox.program import runtime
-from tandem_server.sandbox.protected import installed_code
+from tandem_server.sandbox.protected import git_programs, installed_code
 from tandem_server.sandbox.scratch import Folders
 from tandem_server.sandbox.watch import (
     Watch,

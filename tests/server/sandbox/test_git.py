@@ -5,8 +5,8 @@ import os
 import pytest
 
 from tandem_server.sandbox.denials import denial_hint
-from tandem_server.sandbox.git import changed, fingerprint
 from tandem_server.sandbox.git_config import is_harmless_change
+from tandem_server.sandbox.protected import changed, fingerprint
 
 COMMIT = "echo text > new && git add new && git commit -qm second"
 

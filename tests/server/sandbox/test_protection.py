@@ -11,6 +11,7 @@ import tandem_server
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import Forbidden
 from tandem_server.sandbox import protected
+from tandem_server.sandbox.guard import Guard
 from tandem_server.workspace.paths import Workspace
 
 BOTH = pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
@@ -165,7 +166,7 @@ async def test_putting_back_destroys_nothing_of_the_persons(open_shell, hooked, 
 
 @pytest.fixture
 def guard(tandem_home):
-    return protected.Guard(tandem_home.root / "displaced", tandem_home.root / "journal")
+    return Guard(tandem_home.root / "displaced", tandem_home.root / "journal")
 
 
 @pytest.mark.parametrize("step", ["_move_away", "_write"])
@@ -174,7 +175,7 @@ def test_a_folder_swapped_for_a_link_does_not_redirect_putting_back(
 ):
     config, outside = put(workspace / "data/config", "before"), tmp_path / "outside"
     put(outside / ("config" if step == "_move_away" else "other"), "outside")
-    names, real = os.listdir(outside), getattr(protected, step)
+    names, real = os.listdir(outside), getattr(sys.modules[Guard.__module__], step)
 
     def swap_first(*arguments):
         config.parent.rename(workspace / "moved")
@@ -183,7 +184,7 @@ def test_a_folder_swapped_for_a_link_does_not_redirect_putting_back(
 
     guard.begin([config])
     config.write_text("planted")
-    monkeypatch.setattr(protected, step, swap_first)
+    monkeypatch.setattr(f"{Guard.__module__}.{step}", swap_first)
 
     assert "has become a link" in guard.end([config])
     assert {each.name: each.read_text() for each in outside.iterdir()} == {names[0]: "outside"}
