@@ -1,9 +1,8 @@
-"""Starts one thread's commands in the sandboxes that they share, with the right variables."""
+"""Starts one thread's commands in the sandboxes that they share."""
 
 import asyncio
 import random
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,6 @@ from itertools import count
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import BOUNDARY_VARIABLES, find_matches
 from tandem_server.core.errors import TandemError
@@ -27,7 +25,8 @@ from tandem_server.sandbox.masks import find_secrets
 from tandem_server.sandbox.output_log import OutputLog, SavedOutputs
 from tandem_server.sandbox.ports import Ports
 from tandem_server.sandbox.process import Launch, Process
-from tandem_server.sandbox.scratch import Folders, remove
+from tandem_server.sandbox.scratch import remove
+from tandem_server.sandbox.variables import command_env, sandbox_env
 from tandem_server.sandbox.view import tools_in_tmp
 
 UNREAD_PROCESSES = 64
@@ -42,22 +41,6 @@ MOST_CHANGES = 12
 Check = Callable[[], str | None]
 
 CTRL_D = "\x04"
-
-# Another agent's task gets only these variables, since any other value might be private.
-_BASIC = re.compile(r"PATH|LANG|LC_\w+|TZ")
-
-# These name a start-up file, force colour, or lead to the person's own terminal or screen.
-_UNSET = frozenset(
-    {"BASH_ENV", "CLICOLOR_FORCE", "COLORTERM", "FORCE_COLOR", "COLUMNS", "LINES", "OLDPWD"}
-    | {"GPG_TTY", "SSH_TTY", "GIT_ASKPASS", "SSH_ASKPASS"}
-)
-_UNATTENDED = {
-    "TERM": "dumb",
-    "NO_COLOR": "1",
-    "SSH_ASKPASS_REQUIRE": "never",
-    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
-    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
-}
 
 
 class StartFailed(TandemError):
@@ -445,34 +428,3 @@ def _powers(authority: Authority) -> object:
 def end_input(process: Process) -> None:
     if process.exit_code is None:
         process.write(CTRL_D)
-
-
-def command_env(
-    env: Mapping[str, str], drop: Collection[str], keep: Collection[str]
-) -> dict[str, str]:
-    """Returns the sender's variables without its secrets, for a command that nobody is watching."""
-
-    def passes(name: str) -> bool:
-        if name in drop or name in _UNSET:
-            return False
-        if is_secret_name(name):
-            return name in keep and not name.startswith("TANDEM_")
-        return True
-
-    possible = ((n, v) for n, v in env.items() if n and "=" not in n and "\0" not in n + v)
-    return {name: value for name, value in possible if passes(name)} | _UNATTENDED
-
-
-def sandbox_env(env: dict[str, str], folders: Folders, workspace_only: bool) -> dict[str, str]:
-    """Returns a command's variables with its temp folder in them."""
-    temp = str(folders.temp)
-    if workspace_only:
-        env = {n: v for n, v in env.items() if _BASIC.fullmatch(n)} | _UNATTENDED | {"HOME": temp}
-    return {
-        # A cache is another mount, or read-only, so uv could only warn that it cannot link.
-        "UV_LINK_MODE": "copy",
-        **env,
-        **dict.fromkeys(("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"), temp),
-        "TMPPREFIX": f"{temp}/zsh",
-        "GIT_OPTIONAL_LOCKS": "0",
-    }
