@@ -17,7 +17,8 @@ from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Catalog, Target
-from tandem_server.models.client import ModelClient, PromptMeter
+from tandem_server.models.client import ModelClient
+from tandem_server.models.prompt_meter import PromptMeter
 from tandem_server.policy.grants import grants_in
 from tandem_server.policy.rule_files import has_lapsed
 from tandem_server.policy.rules import Ruling, judge

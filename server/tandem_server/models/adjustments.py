@@ -8,8 +8,8 @@ import re
 from typing import Any, NamedTuple
 
 from tandem_server.core.conversation import ModelChoice, Prompt
+from tandem_server.models.endpoint import Endpoint
 from tandem_server.models.errors import Failure
-from tandem_server.models.providers import Endpoint
 from tandem_server.models.request import WIRES, request_head
 
 MAX_REMEMBERED = 256

@@ -12,18 +12,11 @@ from tandem_server.core.config import Config
 from tandem_server.core.conversation import ModelChoice
 from tandem_server.core.errors import ConfigError
 from tandem_server.models.adjustments import as_remembered
+from tandem_server.models.endpoint import Endpoint, build_endpoint, origin_of
 from tandem_server.models.facts import Facts, FactsCache, known_output_limit, known_window
 from tandem_server.models.keys import Keys, SavedKey
 from tandem_server.models.probe import ServedModel, named, on_own_network, served_models
-from tandem_server.models.providers import (
-    BUILT_IN,
-    Endpoint,
-    Provider,
-    build_endpoint,
-    load_provider,
-    origin_of,
-    provider_ids,
-)
+from tandem_server.models.providers import BUILT_IN, Provider, load_provider, provider_ids
 from tandem_server.models.request import WIRES
 
 Env = Mapping[str, str]

@@ -19,8 +19,9 @@ from tandem_server.core.config import Prices
 from tandem_server.core.conversation import Usage
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
+from tandem_server.models.endpoint import Endpoint
 from tandem_server.models.probe import is_nearby, named, served_models
-from tandem_server.models.providers import BUILT_IN, Endpoint, Provider
+from tandem_server.models.providers import BUILT_IN, Provider
 
 FRESH_S = 24 * 3600
 RETRY_S = 600

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 
 from tandem_server.core.config import Prices
-from tandem_server.models.providers import Endpoint
+from tandem_server.models.endpoint import Endpoint
 from tandem_server.models.wire import Json, clean_all, dumps, loads, tokens
 
 TIMEOUT_S = 2

@@ -17,8 +17,8 @@ from tandem_server.core.conversation import (
     Usage,
 )
 from tandem_server.models.adjustments import adjust
-from tandem_server.models.client import PromptMeter
 from tandem_server.models.errors import http_failure
+from tandem_server.models.prompt_meter import PromptMeter
 from tandem_server.models.request import encode_request
 
 CALLS = tuple(ToolCall(id=each, name="f", arguments="{}") for each in ("first_id", "second_id"))

@@ -10,7 +10,8 @@ from tandem_protocol.home import Home
 from tandem_server.core.config import Config
 from tandem_server.core.errors import ConfigError
 from tandem_server.models.catalog import Catalog, MissingKey, discover, key_variables, resolve
-from tandem_server.models.providers import build_endpoint, load_provider
+from tandem_server.models.endpoint import build_endpoint
+from tandem_server.models.providers import load_provider
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ from tandem_server.core.config_files import home_config
 from tandem_server.core.conversation import Message, Prompt, Text
 from tandem_server.core.errors import ConfigError
 from tandem_server.models.catalog import Target, discover, resolve
+from tandem_server.models.endpoint import origin_of
 from tandem_server.models.errors import ModelError
 from tandem_server.models.events import Finished, Retrying
 from tandem_server.models.keys import SavedKey, pasted_key
-from tandem_server.models.providers import load_provider, origin_of, provider_ids
+from tandem_server.models.providers import load_provider, provider_ids
 from tandem_server.models.request import encode_request
 from tandem_server.policy.environment import safe_environment
 from tandem_server.rpc.daemon import Caller
