@@ -36,8 +36,8 @@ from tandem_server.features.undo import UndoFeature
 from tandem_server.features.usage.feature import UsageFeature
 from tandem_server.features.web.feature import WebFeature
 from tandem_server.features.worktrees.feature import WorktreesFeature
-from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.features.worktrees.records import Records
+from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.ledger.records import record_parser
 from tandem_server.rpc.daemon import Daemon
 from tandem_server.rpc.listener import Listener

@@ -13,8 +13,8 @@ from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say
 from tandem_server.commands import bridge_demo
 from tandem_server.commands.replay.player import Options, ReplayResult, replay
+from tandem_server.commands.trace.lookup import find_ledger
 from tandem_server.commands.trace.text import reported, show_block
-from tandem_server.commands.trace.tracer import find_ledger
 
 INTRODUCTION = """\
 The model in this demo is a replayed script, so it needs no key and no network.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tandem_protocol.home import Home
-from tandem_server.commands.trace.tracer import store_beside
+from tandem_server.commands.trace.lookup import store_beside
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import FileEntry, TurnFiles
 from tandem_server.core.errors import FileError, NotFound

@@ -22,10 +22,11 @@ from tandem_server.agent.dispatch import CUT_OFF
 from tandem_server.agent.tool import FILE_GUARDS, BadArguments, parse_arguments
 from tandem_server.commands.replay.files import GivenFolder, Snapshots, Source
 from tandem_server.commands.trace.calls import SANDBOX_HINT, is_decided
+from tandem_server.commands.trace.lookup import read, store_beside
 from tandem_server.commands.trace.phrases import is_proposed, short_line
-from tandem_server.commands.trace.story import Call, Step, TurnTrace
+from tandem_server.commands.trace.schema import Call, Step, TurnTrace
 from tandem_server.commands.trace.text import show_outcome
-from tandem_server.commands.trace.tracer import Tracer, read, store_beside, trace_of
+from tandem_server.commands.trace.tracer import Tracer, trace_of
 from tandem_server.core.errors import NotFound, TandemError
 from tandem_server.core.text import without_times
 from tandem_server.ledger import records as r

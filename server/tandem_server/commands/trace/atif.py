@@ -6,7 +6,7 @@ from typing import Any
 
 from tandem_protocol.version import VERSION
 from tandem_server.agent.tool import BadArguments, parse_arguments
-from tandem_server.commands.trace.story import Call, Note, Step, Trace, TurnTrace
+from tandem_server.commands.trace.schema import Call, Note, Step, Trace, TurnTrace
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from tandem_protocol.items import Change, CommandExecution, FileChange, Item
 from tandem_sdk.display import sender_label
 from tandem_server.agent.tool import BadArguments, parse_arguments
 from tandem_server.commands.trace.phrases import short_line, spent
-from tandem_server.commands.trace.story import Call, FileDiff, Gate, ProblemKind, Process
+from tandem_server.commands.trace.schema import Call, FileDiff, Gate, ProblemKind, Process
 from tandem_server.core.check_commands import reported_failure, runs_tests
 from tandem_server.ledger import records as r
 

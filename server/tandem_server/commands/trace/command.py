@@ -8,16 +8,10 @@ import click
 from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say, say_json, warn
 from tandem_server.commands.trace.atif import trajectory
+from tandem_server.commands.trace.lookup import find_ledger, find_task, read
 from tandem_server.commands.trace.page import render_page
 from tandem_server.commands.trace.text import reported, show_trace
-from tandem_server.commands.trace.tracer import (
-    body_of,
-    find_ledger,
-    find_task,
-    keep_task,
-    read,
-    trace_of,
-)
+from tandem_server.commands.trace.tracer import body_of, keep_task, trace_of
 from tandem_server.core.errors import NotFound
 
 

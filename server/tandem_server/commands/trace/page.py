@@ -14,7 +14,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from tandem_sdk.display import visible
 from tandem_server.commands.trace import phrases
-from tandem_server.commands.trace.story import BasePrompt, Call, Note, Step, Trace, TurnTrace
+from tandem_server.commands.trace.schema import BasePrompt, Call, Note, Step, Trace, TurnTrace
 from tandem_server.core.conversation import Usage
 
 Child = Element | str | None

@@ -7,7 +7,7 @@ from datetime import datetime
 from tandem_protocol.items import AgentMessage, ReviewMode
 from tandem_protocol.text import shorten
 from tandem_sdk.display import counted, one_line, sender_label
-from tandem_server.commands.trace.story import Call, Gate, Note, Problem, Step, Trace, TurnTrace
+from tandem_server.commands.trace.schema import Call, Gate, Note, Problem, Step, Trace, TurnTrace
 from tandem_server.core.conversation import Usage
 from tandem_server.ledger import records as r
 

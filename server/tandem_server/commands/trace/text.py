@@ -12,7 +12,7 @@ from tandem_sdk.display import counted, visible
 from tandem_sdk.terminal import say
 from tandem_server.commands.trace import phrases
 from tandem_server.commands.trace.calls import is_routine
-from tandem_server.commands.trace.story import Call, Note, Step, Trace, TurnTrace
+from tandem_server.commands.trace.schema import Call, Note, Step, Trace, TurnTrace
 from tandem_server.core.errors import NotFound, TandemError
 
 OUTPUT_LINES = 8

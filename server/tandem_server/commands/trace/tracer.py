@@ -1,23 +1,21 @@
-"""Finds a thread's ledger and builds its trace, with no daemon and no index."""
+"""Builds a thread's trace from its ledger."""
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import orjson
-from pydantic import ValidationError
-
-from tandem_protocol.home import Home
 from tandem_protocol.items import CommandExecution, Item, Sender
-from tandem_sdk.display import counted, one_line, sender_label
+from tandem_sdk.display import counted, sender_label
 from tandem_server.agent.prompt import request_body, request_history
 from tandem_server.commands.trace import calls
+from tandem_server.commands.trace.lookup import (
+    store_beside,
+)
 from tandem_server.commands.trace.phrases import note_of, short_line, spent
-from tandem_server.commands.trace.story import (
+from tandem_server.commands.trace.schema import (
     BasePrompt,
     Call,
     Note,
@@ -31,7 +29,7 @@ from tandem_server.core.conversation import Entry, Message, Reasoning, Text, Too
 from tandem_server.core.errors import NotFound, StorageError
 from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import apply, fold
-from tandem_server.ledger.ledger import Contents, NotALedger, read_ledger
+from tandem_server.ledger.ledger import Contents
 from tandem_server.ledger.turn_end import CRASHED
 from tandem_server.workspace.checkpoints.changes import turn_changes, turn_diff
 from tandem_server.workspace.checkpoints.store import Store
@@ -40,9 +38,6 @@ MAX_OUTLINED = 50
 
 MARKED = re.compile(r"<tandem:(\S+?)[ >][^\n]*\n")
 LINE_CHARS = 120
-
-SHOWN_CANDIDATES = 5
-MIN_TASK_CHARS = 6
 
 
 class Tracer:
@@ -294,16 +289,6 @@ def _problems(turn: TurnTrace) -> list[Problem]:
     return found
 
 
-def read(ledger: Path) -> Contents:
-    """Reads a ledger, and explains a file that is none, since a person may name any file."""
-    try:
-        return read_ledger(ledger)
-    except NotALedger as error:
-        raise NotFound(
-            f"{ledger} is not a ledger. Give a file from the threads folder of a Tandem home."
-        ) from error
-
-
 def trace_of(ledger: Path, contents: Contents) -> Tracer:
     tracer = Tracer(contents.header, store_beside(ledger))
     for record in contents.records:
@@ -364,41 +349,6 @@ def outline(entry: Entry) -> str:
     return short_line(f"model: {calls}{said}", LINE_CHARS)
 
 
-def find_ledger(wanted: str) -> Path:
-    """Finds a ledger by its path, or by its thread's id, the start of that id, or its name."""
-    if os.path.isfile(wanted):
-        return Path(wanted).resolve()
-    key = wanted.strip().casefold()
-    ledgers = sorted(Home.from_env(os.environ).threads.glob("*.jsonl")) if key else []
-    found = [path for path in ledgers if path.stem == key] or [
-        path for path in ledgers if path.stem.startswith(key) or _name(path).casefold() == key
-    ]
-    if not found:
-        raise NotFound(
-            f"{wanted!r} is neither a ledger file nor a thread's id or name. "
-            "`tandem threads` lists the threads."
-        )
-    if len(found) > 1:
-        rows = (f"\n  {p.stem}  {one_line(_name(p))[:40]}" for p in found[:SHOWN_CANDIDATES])
-        raise NotFound(
-            f"{len(found)} threads match {wanted!r}. Give more of the id:{''.join(rows)}"
-        )
-    return found[0]
-
-
-def find_task(wanted: str) -> Path | None:
-    """Finds the ledger of a thread with a hub task whose id starts like this."""
-    if len(key := wanted.strip()) < MIN_TASK_CHARS:
-        return None
-    field = b'"taskId":' + orjson.dumps(key)[:-1]
-    for ledger in sorted(Home.from_env(os.environ).threads.glob("*.jsonl")):
-        with ledger.open("rb") as lines:
-            queued = (line for line in lines if line.startswith(b'{"type":"turn_queued"'))
-            if any(field.lower() in line.lower() for line in queued):
-                return ledger
-    return None
-
-
 def keep_task(trace: Trace, wanted: str) -> None:
     """Takes out all but the turns of the hub task whose id starts like this."""
     key = wanted.strip().lower()
@@ -412,19 +362,3 @@ def keep_task(trace: Trace, wanted: str) -> None:
     trace.usage = sum((step.usage for step in steps if step.usage), Usage())
     costs = [step.cost_usd for step in steps if step.cost_usd is not None]
     trace.cost_usd = sum(costs) if costs else None
-
-
-def _name(ledger: Path) -> str:
-    name = ""
-    with ledger.open("rb") as lines:
-        for line in lines:
-            if line.startswith(b'{"type":"named"'):
-                with suppress(ValidationError):
-                    name = r.Named.model_validate_json(line).name
-    return name
-
-
-def store_beside(ledger: Path) -> Store | None:
-    """Returns the snapshots of the home that the ledger lies in, if there are any."""
-    folder = ledger.parent.parent / "checkpoints"
-    return Store(folder) if folder.is_dir() else None

@@ -14,7 +14,7 @@ from tandem_server.core.config import SubagentRole
 from tandem_server.features.subagents.roles import find_agents
 from tandem_server.features.subagents.runner import SpawnAgent
 from tandem_server.features.subagents.tools import ApplyWorktree, SubagentTools, WaitAgents
-from tandem_server.features.worktrees.manager import Worktrees
+from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.threads.feature import Feature, Run
 from tandem_server.threads.live import LiveThread
 from tandem_server.threads.registry import Registry

@@ -23,8 +23,8 @@ from tandem_server.core.tasks import uninterrupted
 from tandem_server.core.text import clip, escape_markers, marked
 from tandem_server.features.worktrees.apply import describe_skipped
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
-from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.features.worktrees.records import Status, Worktree
+from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.ledger import records as r
 from tandem_server.ledger.masks import masked, written_by_model
 from tandem_server.ledger.turn_state import TurnState

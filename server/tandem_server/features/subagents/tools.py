@@ -17,7 +17,7 @@ from tandem_server.features.subagents.runner import (
     SubagentRunner,
 )
 from tandem_server.features.worktrees.apply import plan_apply
-from tandem_server.features.worktrees.manager import Worktrees
+from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.ledger import records as r
 from tandem_server.policy.approval import Keep
 from tandem_server.policy.authority import for_subagent

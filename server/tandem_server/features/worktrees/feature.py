@@ -13,8 +13,8 @@ from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.authority import Authority
 from tandem_server.core.errors import Busy, Forbidden, TandemError
 from tandem_server.features.worktrees.extras import environment_in, environment_notes
-from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.features.worktrees.records import Worktree, first_rows
+from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import folder_for, setup_at
 from tandem_server.rpc.router import handles

@@ -16,7 +16,7 @@ from support.watching import until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_sdk.testing import call, calls, http_error, patch, shell, text
 from tandem_server.commands.trace.calls import new_call, problem_of
-from tandem_server.commands.trace.story import Process
+from tandem_server.commands.trace.schema import Process
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 FIX = "@@\n-    if order_total > FREE_FROM:\n+    if order_total >= FREE_FROM:"

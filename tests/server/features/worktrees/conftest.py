@@ -2,7 +2,7 @@ import pytest
 
 from support.watching import git
 from tandem_protocol.home import Home
-from tandem_server.features.worktrees.manager import Worktrees
+from tandem_server.features.worktrees.registry import Worktrees
 
 
 @pytest.fixture

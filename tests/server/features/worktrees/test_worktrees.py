@@ -11,8 +11,8 @@ from support.watching import git
 from tandem_protocol.home import Home
 from tandem_server.core.errors import NotFound, TandemError
 from tandem_server.core.repository import checkout_of, find_repository
-from tandem_server.features.worktrees.manager import Worktrees
 from tandem_server.features.worktrees.records import Applied, UnappliedWork, WorktreeError
+from tandem_server.features.worktrees.registry import Worktrees
 
 TOOLS = """
 commit() { git add -A; git -c user.name=t -c user.email=t@example.invalid commit -qm "$1"; }
