@@ -6,9 +6,10 @@ Recovery only appends, ends every turn that began, and has nothing left to do th
 import re
 import sqlite3
 import tempfile
-from dataclasses import astuple
 from itertools import groupby
 from pathlib import Path
+
+from msgspec.structs import astuple
 
 from stress import TESTS
 from stress.targets.stream import CHOICES

@@ -4,8 +4,9 @@ import asyncio
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
+
+from msgspec import Struct
 
 from tandem_protocol.items import ContextCompaction, FileChange
 from tandem_protocol.threads import BackgroundProcess
@@ -101,8 +102,7 @@ def may_be_history(error: ModelError) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class SummaryReply:
+class SummaryReply(Struct, frozen=True):
     """The model's reply to a request for a summary."""
 
     reply: Finished

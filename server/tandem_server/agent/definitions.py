@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from tandem_protocol.methods.extensions import FileKind, FoundFile
 from tandem_server.agent.setup import Setup
@@ -17,8 +18,7 @@ T = TypeVar("T")
 NAME = re.compile(r"\w(?:[\w.:-]{0,62}\w)?")
 
 
-@dataclass(frozen=True)
-class Definition(Generic[T]):
+class Definition(Struct, Generic[T], frozen=True):
     """A command's or an agent's file, and what it defines. That is None if it is not used."""
 
     name: str

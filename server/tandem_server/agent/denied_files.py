@@ -8,9 +8,10 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+
+from msgspec import Struct
 
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.globs import Glob
@@ -37,8 +38,7 @@ _SETTINGS = re.compile(
 ).fullmatch
 
 
-@dataclass
-class DeniedFiles:
+class DeniedFiles(Struct):
     """What is known of the files that some rules deny in one project."""
 
     root: str

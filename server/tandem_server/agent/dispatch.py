@@ -6,10 +6,11 @@ is asked, and the sandbox permits it. No other module decides whether a model's 
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
 
 import orjson
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.items import CommandExecution, DynamicToolCall, Outcome
 from tandem_protocol.turns import Proposal
@@ -51,8 +52,7 @@ MAX_PENDING_PROPOSALS = 200
 NARROWED = "The person narrowed this turn's permissions while the call waited."
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(Struct, frozen=True):
     """The reason why a call does not run."""
 
     # For the model.

@@ -1,7 +1,8 @@
 """Shows clients a model's reply as it streams, before it is on record."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from tandem_protocol import events as ev
 from tandem_protocol import items
@@ -12,8 +13,7 @@ from tandem_server.ledger.history import messages_of
 from tandem_server.ledger.ledger import now_ms
 
 
-@dataclass
-class StreamedItem:
+class StreamedItem(Struct):
     """A message or piece of reasoning that clients are shown before it is on record."""
 
     # A part's `type`.

@@ -5,7 +5,8 @@ going. It cannot allow anything: policy, approval and the sandbox are applied in
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_protocol.items import ToolItem
 from tandem_protocol.turns import Budget
@@ -13,8 +14,7 @@ from tandem_server.agent.tool import Arguments, Tool, ToolOutput
 from tandem_server.core.conversation import Usage
 
 
-@dataclass(frozen=True)
-class CheckedCall:
+class CheckedCall(Struct, frozen=True):
     """A tool call whose arguments have passed the tool's own check."""
 
     name: str
@@ -26,8 +26,7 @@ class CheckedCall:
     is_external: bool = False
 
 
-@dataclass(frozen=True)
-class Objection:
+class Objection(Struct, frozen=True):
     """A feature's reason not to let a call run unasked."""
 
     # The ledger records a refusal as "source: reason".

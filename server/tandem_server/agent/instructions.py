@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_protocol.home import user_folder
 from tandem_protocol.text import shorten
@@ -29,8 +30,7 @@ _IMPORT = re.compile(r"(?<![^\s(*])@((?:\\ |[^\s`])+)")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
-@dataclass
-class InstructionFile:
+class InstructionFile(Struct):
     """A file that was found, and what became of it."""
 
     path: Path
@@ -47,8 +47,7 @@ class InstructionFile:
     note: str = ""
 
 
-@dataclass
-class Instructions:
+class Instructions(Struct):
     """The files in the order in which they are sent, the most general first."""
 
     files: list[InstructionFile] = field(default_factory=list)

@@ -5,10 +5,10 @@ import re
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import cached_property
 
 import orjson
+from msgspec import Struct
 
 from tandem_protocol.turns import Budget, BudgetUnit
 from tandem_server.agent.aliases import canonical
@@ -101,8 +101,7 @@ def left_of(limit: float | None, spent: float) -> float | None:
     return None if limit is None else max(0, limit - spent)
 
 
-@dataclass
-class Attempt:
+class Attempt(Struct, dict=True):
     """A call's result, which is only examined once the call comes again."""
 
     result: ToolResult

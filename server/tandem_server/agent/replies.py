@@ -7,7 +7,8 @@ real call opens or ends the reply, and nothing presents it as an example.
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_protocol.vocabulary import StopCause
 from tandem_server.agent.aliases import own_name
@@ -60,8 +61,7 @@ EXAMPLE = re.compile(
 LEAD_IN_CHARS = 200
 
 
-@dataclass(frozen=True)
-class Flaw:
+class Flaw(Struct, frozen=True):
     """What is wrong with a reply."""
 
     cause: StopCause

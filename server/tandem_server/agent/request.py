@@ -6,9 +6,9 @@ import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import replace
 
 import orjson
+from msgspec.structs import replace
 
 from tandem_protocol import events as ev
 from tandem_server.agent.drafts import StreamedReply

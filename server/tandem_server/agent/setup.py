@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from tandem_protocol.home import Home
 from tandem_protocol.vocabulary import SandboxMode
@@ -59,8 +60,7 @@ PROJECT_KEYS = {
 }
 
 
-@dataclass
-class Spending:
+class Spending(Struct):
     """What counts toward `limits.max_cost_usd`. A turn shares it with its subagents."""
 
     usd: float = 0
@@ -68,8 +68,7 @@ class Spending:
     unknown: str | None = None
 
 
-@dataclass(frozen=True)
-class Parent:
+class Parent(Struct, frozen=True):
     """What a subagent's turn takes from the turn that spawned it."""
 
     state: TurnState
@@ -80,14 +79,13 @@ class Parent:
     role: SubagentRole
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(Struct, frozen=True):
     """Everything that a turn runs with and that is known before it starts."""
 
     home: Home
     principal: Principal
     # The sender's environment, secrets included.
-    env: Mapping[str, str] = field(repr=False)
+    env: Mapping[str, str]
     config: Config
     workspace: Workspace
     project: Project
@@ -103,8 +101,10 @@ class Setup:
     rules: tuple[Rule, ...] = ()
     target: Target | None = None
     # What each feature's `load` returned, by feature.
-    loaded: Mapping[object, Any] = field(default_factory=dict, repr=False)
+    loaded: Mapping[object, Any] = field(default_factory=dict)
     parent: Parent | None = None
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     @property
     def authority(self) -> Authority:

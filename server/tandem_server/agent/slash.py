@@ -3,9 +3,9 @@
 import re
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 
 import orjson
+from msgspec import Struct
 
 from tandem_server.agent.dispatch import dispatch
 from tandem_server.agent.turn import Turn
@@ -23,8 +23,7 @@ _SHELL_SYNTAX = re.compile(r"""[$`"'\\;&|<>(){}\n]""")
 _QUOTED = re.compile(r"""(?:[^'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+(['"]?)""", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class SlashCommand:
+class SlashCommand(Struct, frozen=True):
     """Something that a message can call by name: a command's file, a skill or a server's prompt."""
 
     name: str
@@ -37,8 +36,7 @@ class SlashCommand:
     hint: str = ""
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(Struct, frozen=True):
     """The text of a command or a skill, with placeholders for arguments and inline commands."""
 
     text: str

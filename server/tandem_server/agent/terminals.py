@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from weakref import WeakSet
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.events import Notification, OutputDelta, ProcessesChanged
 from tandem_protocol.threads import BackgroundProcess
@@ -21,8 +23,7 @@ from tandem_server.sandbox.protected import changed, fingerprint
 STOP_WAIT_S = 5
 
 
-@dataclass(frozen=True)
-class Terminal:
+class Terminal(Struct, frozen=True):
     """A process, with the turn and the item that started it."""
 
     process: Process

@@ -1,10 +1,10 @@
 """What a tool is to a turn: a call is prepared as an action, which is judged before it runs."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
+from msgspec import Struct, field
 
 from tandem_protocol.items import ToolItem
 from tandem_server.core.conversation import ToolResult, ToolSpec
@@ -23,8 +23,7 @@ class BadArguments(TandemError):
     """The model's arguments do not fit the tool."""
 
 
-@dataclass(frozen=True)
-class ToolOutput:
+class ToolOutput(Struct, frozen=True):
     """What running an action gave."""
 
     result: ToolResult
@@ -39,8 +38,7 @@ class ToolOutput:
     exit_code: int | None = None
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(Struct, frozen=True):
     """A call that is ready to run, and has changed nothing yet."""
 
     run: Callable[[], Awaitable[ToolOutput]]
@@ -66,8 +64,7 @@ class Action:
     details: Arguments = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
-class Tool:
+class Tool(Struct, frozen=True, eq=False):
     """A tool as a turn has it. `prepare` takes the item's id and the arguments."""
 
     spec: ToolSpec

@@ -1,8 +1,8 @@
 """Defines who a client is, what a turn may do, and how a turn asks a human for more."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
 from pydantic import BaseModel, ConfigDict, Field
 
 from tandem_protocol.approvals import Decision, UserQuestion
@@ -127,8 +127,7 @@ class Ceiling(BaseModel, frozen=True, defer_build=True):
     host_ports: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(Struct, frozen=True):
     """A request that a human approve one tool call."""
 
     item: ToolItem
@@ -149,8 +148,7 @@ class Question:
     questions: tuple[UserQuestion, ...] = ()
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """The decision on a question, and who made it."""
 
     decision: Decision

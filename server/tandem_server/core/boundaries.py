@@ -8,12 +8,13 @@ import os
 import pwd
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
+from msgspec import Struct
+from msgspec.structs import replace
 from platformdirs import user_cache_path
 
 from tandem_protocol.home import Home
@@ -206,8 +207,7 @@ def is_secret_path(relative: str) -> bool:
     return any(map(is_secret_file, relative.split("/")))
 
 
-@dataclass(frozen=True)
-class Boundaries:
+class Boundaries(Struct, frozen=True, dict=True):
     """What is hidden from commands and file tools. Paths are resolved, and need not exist."""
 
     hidden: tuple[Path, ...]
@@ -304,8 +304,7 @@ def find_matches(patterns: Sequence[str], home: str, workspace: str) -> frozense
     return frozenset(path for glob in globs if glob.rest for path in glob.find())
 
 
-@dataclass(frozen=True)
-class _Stores:
+class _Stores(Struct, frozen=True):
     """The credential stores of one home folder."""
 
     hidden: frozenset[str]

@@ -6,9 +6,11 @@ It also tells whether the line's exit code is a check's own. That of `pytest | t
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.core.command_kinds import only_reads
 from tandem_server.core.shell import MAX_CHARS, MAX_OPENERS, commands_in, inner_commands
@@ -97,8 +99,7 @@ _SOME_TESTS = re.compile(r"\b[1-9]\d* pass(ed|ing)\b|^Ran [1-9]|^ok\s[^[\n]*$", 
 _SEARCHED_CHARS = 2000
 
 
-@dataclass(frozen=True)
-class CheckCommand:
+class CheckCommand(Struct, frozen=True):
     """One run of tests, a build or a linter within a command line."""
 
     name: str
@@ -114,8 +115,7 @@ class CheckCommand:
     follows_writes: bool = False
 
 
-@dataclass(frozen=True)
-class CommandLine:
+class CommandLine(Struct, frozen=True):
     """The checks in a command line, and whether anything else in it may change files."""
 
     checks: tuple[CheckCommand, ...] = ()

@@ -5,7 +5,8 @@ These tables decide which commands an approval covers. The sandbox bounds what t
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_server.core.shell_parser import EXPANSION, HERE_DOCUMENT, Command
 
@@ -39,8 +40,7 @@ _PROGRAM_OPTIONS |= {"--upload-pack", "--unsafe-paths"}
 _PROGRAM_LETTERS = {"grep": "O", "merge": "s", "pull": "s", "rebase": "sx"}
 
 
-@dataclass(frozen=True)
-class _GitCall:
+class _GitCall(Struct, frozen=True):
     subcommand: str
     args: list[str]
 

@@ -5,12 +5,12 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from pydantic import BaseModel, ValidationError
 
 from tandem_protocol.home import Home
@@ -29,8 +29,7 @@ from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
 Values = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class ConfigLayer:
+class ConfigLayer(Struct, frozen=True):
     """The keys that one source sets, nested and in their standard spelling. Do not modify it."""
 
     values: Values

@@ -6,9 +6,9 @@ Ledgers store this form, and every request to a model is built from it.
 import secrets
 import uuid
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from msgspec import Struct, field
 from pydantic import BaseModel, Field
 
 WireApi = Literal["responses", "chat", "anthropic", "ollama"]
@@ -126,18 +126,16 @@ class ToolSpec(Stored):
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Message:
+class Message(Struct, frozen=True, eq=False):
     """A message in the user's role: the user's words, or text that Tandem adds between markers."""
 
     text: str
     images: tuple[Image, ...] = ()
     # A wire module's cache, so that an entry is encoded once however often it is sent.
-    encoded: dict[Hashable, list[bytes]] = field(default_factory=dict, repr=False)
+    encoded: dict[Hashable, list[bytes]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
-class Exchange:
+class Exchange(Struct, frozen=True, eq=False):
     """One reply, with the result of each of its calls in the calls' order."""
 
     parts: tuple[Part, ...]
@@ -147,14 +145,13 @@ class Exchange:
     origin: ModelChoice | None = None
     # The size of the context up to and with this reply, as the provider counted it; 0 if unknown.
     context_tokens: int = 0
-    encoded: dict[Hashable, list[bytes]] = field(default_factory=dict, repr=False)
+    encoded: dict[Hashable, list[bytes]] = field(default_factory=dict)
 
 
 Entry = Message | Exchange
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """Everything that the model is given in one request."""
 
     instructions: str

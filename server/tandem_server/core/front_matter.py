@@ -6,9 +6,10 @@ with a colon. So it is read key by key, and a fault in a key that nobody uses co
 
 import re
 import textwrap
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+from msgspec import Struct
 
 from tandem_server.core.errors import TandemError
 from tandem_server.core.files import normalize_key, with_lf
@@ -35,8 +36,7 @@ class BrokenFile(TandemError):
     """A Markdown file cannot be used. The message goes after the file's name."""
 
 
-@dataclass(frozen=True)
-class Markdown:
+class Markdown(Struct, frozen=True):
     """A file's text and its front matter. Keys match in any case and spelling."""
 
     body: str

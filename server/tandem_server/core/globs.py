@@ -11,12 +11,13 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 from pathlib import Path
 from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits, hexdigits, punctuation
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import is_settled
@@ -214,8 +215,7 @@ def check_pattern(pattern: str) -> str:
     return pattern
 
 
-@dataclass(frozen=True)
-class Glob:
+class Glob(Struct, frozen=True, dict=True):
     """One pattern, anchored at a resolved folder."""
 
     # The resolved path up to the first wildcard, and the rest, which may be empty.

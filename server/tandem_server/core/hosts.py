@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
+from msgspec import Struct
 from yarl import URL
 
 Address = IPv4Address | IPv6Address
@@ -14,8 +14,7 @@ IPV4_CARRIERS = tuple(map(IPv6Network, ("::ffff:0:0/96", "64:ff9b::/96")))
 HOST_NAME = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*|\*")
 
 
-@dataclass(frozen=True)
-class HostEntry:
+class HostEntry(Struct, frozen=True):
     """A name such as `*.python.org` or a range of addresses, on one port or on all."""
 
     host: str | IPv4Network | IPv6Network

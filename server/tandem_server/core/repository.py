@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.files import read_regular
 
@@ -14,8 +15,7 @@ _CONTROLS = ("config", "config.worktree", "hooks", "commondir", "remotes", "bran
 _UNUSED_BY_WORKTREES = ("annex", "hooks", "lfs", "modules")
 
 
-@dataclass(frozen=True)
-class Repository:
+class Repository(Struct, frozen=True):
     """Where a git repository keeps its working tree and its data."""
 
     # This is the top of the working tree, which holds `.git`.

@@ -11,10 +11,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from urllib.parse import quote, unquote
+
+from msgspec import Struct, field
 
 from tandem_protocol.secrets import MIN_SECRET_CHARS, holds_secret, is_secret_name
 from tandem_server.core.boundaries import VALUE_FILES
@@ -77,8 +78,7 @@ _COMMON_WORDS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Secret:
+class Secret(Struct, frozen=True):
     """One secret value, and the name of the setting that holds it."""
 
     name: str
@@ -261,8 +261,7 @@ def mentioned_files(text: str) -> set[str]:
     return set(filter(holds_secrets, paths))
 
 
-@dataclass
-class _Search:
+class _Search(Struct):
     """The cached result of searching one workspace for secret files."""
 
     files: tuple[str, ...] = ()

@@ -10,11 +10,12 @@ import re
 import shlex
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 from glob import escape
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 # This stands for an expansion in a word's text, and expands too if that text is run as a script.
 EXPANSION = "${_}"
@@ -52,8 +53,7 @@ _KEYWORDS |= {"esac"}
 _HEADERS = {"for", "select", "case", "function", "coproc"}
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(Struct, frozen=True):
     """One word of a command, and what the shell may expand it to."""
 
     # The text has its quotes removed.
@@ -83,8 +83,7 @@ class Word:
 ANYTHING = Word(EXPANSION, "*", splits=True)
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     """One simple command: a program and its arguments."""
 
     words: tuple[Word, ...]
@@ -104,8 +103,7 @@ def hidden(why: str) -> Command:
     return Command((ANYTHING,), why)
 
 
-@dataclass
-class WordBuilder:
+class WordBuilder(Struct):
     """Collects the quoted, bare and expanded parts of one word."""
 
     text: list[str] = field(default_factory=list)
@@ -146,8 +144,7 @@ class WordBuilder:
         return Word(text, pattern if len(pattern) < _MAX_PATTERN_CHARS else "*", self.splits)
 
 
-@dataclass
-class Outline:
+class Outline(Struct):
     """What the grammar says of a script. Both tables map a construct's start to its end."""
 
     valid: bool
@@ -209,8 +206,7 @@ def _note_clause(found: Outline, node: "Node", start: int, closer: str) -> None:
         found.clauses[start] = last.end_byte
 
 
-@dataclass
-class _PartialCommand:
+class _PartialCommand(Struct):
     # This is the separator or keyword that comes just before it.
     before: str = ""
     words: list[Word] = field(default_factory=list)

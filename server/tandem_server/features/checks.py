@@ -1,8 +1,9 @@
 """Runs the configured checks on the files that an edit has changed."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tandem_protocol.items import FileChange
 from tandem_protocol.methods.extensions import Extension, Extensions

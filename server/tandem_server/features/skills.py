@@ -5,10 +5,12 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.home import user_folder
 from tandem_protocol.methods import codex as m
@@ -49,8 +51,7 @@ _INTRO = (
 _MENTION = re.compile(rf"(?<![A-Za-z0-9_$\\/=])\$({NAME.pattern})(?![\w/])")
 
 
-@dataclass(frozen=True)
-class Skill:
+class Skill(Struct, frozen=True):
     """A skill, and where it was found."""
 
     name: str
@@ -59,7 +60,7 @@ class Skill:
     origin: Origin
     # If not, it is left out of the listing, and only `$name` loads it.
     model_may_load: bool
-    text: str = field(repr=False)
+    text: str
     # Whether a message can call it as `/name`, and then what arguments it takes.
     is_command: bool = True
     hint: str = ""

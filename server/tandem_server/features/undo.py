@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from tandem_protocol.diffs import file_sections
 from tandem_protocol.events import ThreadReverted

@@ -1,7 +1,8 @@
 """Sums up a thread's state as its row of the board. The index stores the row."""
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from tandem_protocol.board import BoardNeed, BoardRow
 from tandem_protocol.items import (
@@ -30,8 +31,7 @@ def short_line(text: str) -> str:
     return shorten(_UNSEEN.sub("\ufffd", " ".join(text[: LINE_CHARS * 4].split())), LINE_CHARS)
 
 
-@dataclass
-class Totals:
+class Totals(Struct):
     """What a thread's ended turns changed. Keep one, and each turn is counted only once."""
 
     turns: int = 0

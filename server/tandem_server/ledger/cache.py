@@ -17,9 +17,10 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import Struct, field
 
 from tandem_server.core.secrets import Secrets
 from tandem_server.ledger import records as r
@@ -37,8 +38,7 @@ PACK_BYTES = 4 << 20
 TRAILER = struct.Struct("<32sQI")
 
 
-@dataclass
-class Folded:
+class Folded(Struct):
     """The state that the first lines of a ledger add up to."""
 
     state: ThreadState

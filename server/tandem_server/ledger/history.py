@@ -5,10 +5,12 @@ messages and final answers of other turns, and those turns see only a note in pl
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol import items
 from tandem_protocol.client_tools import ToolText
@@ -366,8 +368,7 @@ def _is_sent_again(task: TurnState) -> bool:
     return task.view.error is not None and task.view.error.model_unusable
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(Struct, frozen=True):
     """A piece of the history that `recall` can find: a message, a reply, or a call and result."""
 
     # "#3.5" is the third turn's fifth entry, and "#3.5.2" that entry's second call.

@@ -6,11 +6,12 @@ import json
 import logging
 import sqlite3
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TypeVar
 
 import aiosqlite
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from tandem_protocol.board import BoardRow
 from tandem_protocol.home import Home
@@ -63,8 +64,7 @@ PRAGMA user_version = {VERSION};
 REPLACE_THREAD = f"REPLACE INTO threads VALUES ({', '.join('?' * 16)})"
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(Struct, frozen=True):
     """What a list of threads shows of one thread. The fields are columns of the index."""
 
     id: str
@@ -82,8 +82,7 @@ class Summary:
     scripted: bool
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(Struct, frozen=True):
     """Selects one page of the list of threads."""
 
     limit: int
@@ -166,7 +165,7 @@ def select(query: Query) -> tuple[str, list[object]]:
         conditions.append(
             f"(instr(casefold(name), ?) OR id IN (SELECT thread FROM texts WHERE {found}))"
         )
-    columns = ", ".join(field.name for field in fields(Summary))
+    columns = ", ".join(Summary.__struct_fields__)
     order = "ORDER BY updated_ms DESC, id DESC LIMIT ?"
     sql = f"SELECT {columns} FROM threads WHERE {' AND '.join(conditions)} {order}"
     return sql, [*values, query.limit]
@@ -386,5 +385,5 @@ def _rows(state: ThreadState, after: int, size: int) -> Rows:
     if state.history and not state.header.parent:
         shown = row_of(state, Totals(), summary.scripted)
         board, has_needs = shown.model_dump_json(exclude_defaults=True), bool(shown.needs)
-    row = (*vars(summary).values(), state.seq, size, board, has_needs)
+    row = (*astuple(summary), state.seq, size, board, has_needs)
     return row, zip(itertools.repeat(state.id), texts_after(state, after))

@@ -4,11 +4,11 @@ import asyncio
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import orjson
+from msgspec import Struct
 
 from tandem_protocol.files import sync_path
 from tandem_protocol.version import VERSION
@@ -28,8 +28,7 @@ class NotALedger(StorageError):
     """Nothing in the file says which thread it holds."""
 
 
-@dataclass
-class Contents:
+class Contents(Struct):
     """What a ledger file holds, and which of its lines could not be read."""
 
     header: r.ThreadCreated

@@ -1,9 +1,10 @@
 """Defines the state of one turn, which its records are folded into."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
+
+from msgspec import Struct, field
 
 from tandem_protocol.items import Change, Item
 from tandem_protocol.kinds import KINDS, KindTraits, TurnKind
@@ -18,8 +19,7 @@ SEEN_FIELDS = tuple(r.SeenFile.model_fields)
 _seen_row = attrgetter(*SEEN_FIELDS)
 
 
-@dataclass
-class OpenStep:
+class OpenStep(Struct):
     """A reply whose calls do not all have a result yet. Calls are keyed by their items' ids."""
 
     reply: r.ModelReplied
@@ -29,8 +29,7 @@ class OpenStep:
     begun: set[str] = field(default_factory=set)
 
 
-@dataclass
-class Bill:
+class Bill(Struct):
     """The tokens and the money that some model requests used."""
 
     usage: Usage = field(default_factory=Usage)
@@ -83,8 +82,7 @@ class SeenFiles(Mapping[str, r.SeenFile]):
         return {path: _seen_row(file) for path, file in files.items()}
 
 
-@dataclass(eq=False)
-class TurnState:
+class TurnState(Struct, eq=False, weakref=True):
     """All that is known of one turn."""
 
     # Clients are shown this. It changes in place, so encode or copy it before the next record.

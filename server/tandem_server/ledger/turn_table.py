@@ -10,9 +10,11 @@ import struct
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
 from typing import Any, overload
 from weakref import WeakValueDictionary
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from tandem_protocol.kinds import TurnKind
 from tandem_protocol.turns import Turn as TurnView
@@ -27,8 +29,7 @@ ROW = struct.Struct("<II4Q")
 NO_FILES: tuple[Any, ...] = ({}, ([], 0, 0))
 
 
-@dataclass
-class TurnFlags:
+class TurnFlags(Struct):
     """Copies of `TurnState`'s fields of the same names, for which most turns have equal values."""
 
     kind: TurnKind
@@ -45,7 +46,6 @@ class TurnFlags:
     restarts_history: bool
 
 
-@dataclass
 class PackedTurn(TurnFlags):
     """A packed turn's row, which is made when it is asked for."""
 
@@ -99,7 +99,7 @@ class PackedTurns:
         if (files := (turn.seen_rows, turn.changed)) != NO_FILES:
             self.blobs.add(pickle.dumps(files))
         offsets.append(self.blobs.size)
-        flags = TurnFlags(*(getattr(turn, each.name) for each in fields(TurnFlags)))
+        flags = TurnFlags(*(getattr(turn, name) for name in TurnFlags.__struct_fields__))
         if flags not in self.distinct_flags:
             self.distinct_flags.append(flags)
         while len(self.seqs) <= turn.number:
@@ -116,7 +116,7 @@ class PackedTurns:
     def row(self, number: int, turn_id: str) -> PackedTurn:
         items, changes_made, *offsets = ROW.unpack_from(self._rows, number * ROW.size)
         own = turn_id, self.seqs[number], items, changes_made, self.blobs, offsets
-        return PackedTurn(*vars(self.flags(number)).values(), *own)  # type: ignore[call-arg]
+        return PackedTurn(*astuple(self.flags(number)), *own)  # type: ignore[call-arg]
 
 
 # These are what is known of a turn without unpacking it, and the part that is quickest to get.

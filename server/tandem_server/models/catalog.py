@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.errors import LOGIN_HINT
 from tandem_protocol.home import Home
@@ -42,18 +44,19 @@ class MissingKey(ConfigError):
     """The provider is known, but neither the sender's environment nor the home has its key."""
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True):
     """The model that a turn uses, and where its requests go."""
 
     choice: ModelChoice
     endpoint: Endpoint
     context_window: int | None
-    provider: Provider = field(repr=False)
+    provider: Provider
     # These are warnings for the person.
     notes: tuple[str, ...] = ()
     # This is what the server has just said of the model, if it is quick to ask.
     served: ServedModel | None = None
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     @property
     def free(self) -> bool:
@@ -85,8 +88,7 @@ class Catalog:
         await self.facts.aclose()
 
 
-@dataclass(frozen=True)
-class FoundProvider:
+class FoundProvider(Struct, frozen=True):
     """A provider that can be used now, and its models."""
 
     provider: str

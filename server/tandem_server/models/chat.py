@@ -4,9 +4,10 @@ It includes the extensions by which other vendors carry reasoning.
 """
 
 import re
-from dataclasses import dataclass, field
 from itertools import groupby
 from operator import methodcaller
+
+from msgspec import Struct, field
 
 from tandem_server.core.conversation import (
     Image,
@@ -206,8 +207,7 @@ def _reasoning_fields(part: Reasoning, answer: str) -> Json:
     return fields
 
 
-@dataclass
-class _OpenCall:
+class _OpenCall(Struct):
     id: str | None = None
     name: str | None = None
     arguments: list[str] = field(default_factory=list)

@@ -5,9 +5,9 @@ import math
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import replace
 
 import aiohttp
+from msgspec.structs import replace
 
 from tandem_protocol.network import backoff
 from tandem_server.core.conversation import BYTES_PER_TOKEN, Usage

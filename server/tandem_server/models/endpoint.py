@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from urllib.parse import SplitResult, urlsplit
+
+from msgspec import Struct
 
 from tandem_protocol.network import BadProxy, Route, route_to
 from tandem_protocol.version import VERSION
@@ -20,8 +21,7 @@ SHORTEST_SECRET = 6
 BUSY_RETRIES = 20
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(Struct, frozen=True):
     """Where a provider's requests go, and the secrets that go with them. It is never stored."""
 
     # `provider` is the key in `model_providers`, and `name` is what people see.
@@ -35,10 +35,12 @@ class Endpoint:
     busy_retries: int
     retry_delay_s: float
     idle_timeout_s: float
-    base: SplitResult = field(repr=False)
-    headers: Mapping[str, str] = field(repr=False)
-    route: Route = field(repr=False)
-    secrets: tuple[str, ...] = field(repr=False)
+    base: SplitResult
+    headers: Mapping[str, str]
+    route: Route
+    secrets: tuple[str, ...]
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     def url(self, path: str) -> str:
         return self.base._replace(path=self.base.path + path).geturl()

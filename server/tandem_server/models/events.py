@@ -1,7 +1,8 @@
 """Defines what a model's stream yields, whatever its wire format."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from tandem_server.core.conversation import Part, Usage
 from tandem_server.models.errors import ModelError
@@ -21,22 +22,19 @@ Stop = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class TextDelta:
+class TextDelta(Struct, frozen=True):
     """The next piece of the reply's text."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class ReasoningDelta:
+class ReasoningDelta(Struct, frozen=True):
     """The next piece of the model's reasoning."""
 
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Retrying:
+class Retrying(Struct, frozen=True):
     """The request is being tried again, so discard all deltas so far. `attempt` starts at 1."""
 
     message: str
@@ -46,8 +44,7 @@ class Retrying:
     error: ModelError
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True):
     """The whole reply, in order. The deltas were only for display."""
 
     parts: tuple[Part, ...]

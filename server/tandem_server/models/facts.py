@@ -8,10 +8,10 @@ import asyncio
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from tandem_protocol.home import Home
@@ -90,8 +90,7 @@ class FlatEntry(BaseModel, frozen=True):
         return cost_at(self.prices, usage)
 
 
-@dataclass(frozen=True)
-class TableEntry:
+class TableEntry(Struct, frozen=True):
     """One model of the table. Its price can depend on the date, the hour and the prompt's size."""
 
     model: "ModelInfo"
@@ -185,8 +184,7 @@ class Facts(BaseModel, frozen=True):
 CACHE = TypeAdapter(dict[str, Facts])
 
 
-@dataclass(frozen=True)
-class _Lookup:
+class _Lookup(Struct, frozen=True):
     table: asyncio.Task[Entry]
     listing: asyncio.Task[None]
     started_at: float

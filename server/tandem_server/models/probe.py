@@ -2,10 +2,10 @@
 
 import asyncio
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+from msgspec import Struct
 
 from tandem_server.core.config import Prices
 from tandem_server.models.endpoint import Endpoint
@@ -46,8 +46,7 @@ PRICE_FIELDS = {
 MAX_PRICE_USD = 2000
 
 
-@dataclass
-class ServedModel:
+class ServedModel(Struct):
     """What a server says of one of its models. A field is None if the server did not say."""
 
     name: str
@@ -146,8 +145,7 @@ def _flag(answer: Json, table: str, key: str) -> bool | None:
     return bool(flags[key]) if isinstance(flags, dict) and key in flags else None
 
 
-@dataclass
-class _Server:
+class _Server(Struct):
     session: aiohttp.ClientSession
     endpoint: Endpoint
 

@@ -1,7 +1,8 @@
 """Notices when a server drops part of a prompt."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from tandem_server.core.conversation import Usage
 from tandem_server.models.wire import loads
@@ -13,8 +14,7 @@ END = b"]}"
 SMALLEST_WINDOW = 1024
 
 
-@dataclass
-class PromptMeter:
+class PromptMeter(Struct):
     """Follows one turn's requests, to notice when a server drops part of a prompt.
 
     Some local servers cut a prompt that does not fit, and answer as if they had read it all. A word

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tandem_server.core.config import Config, ProviderConfig
 from tandem_server.core.conversation import WireApi
@@ -12,8 +14,7 @@ from tandem_server.core.errors import ConfigError
 KEY_HEADERS = {"authorization", "api-key", "x-api-key"}
 
 
-@dataclass(frozen=True)
-class Provider:
+class Provider(Struct, frozen=True):
     """A service that serves models, with the changes that config and the environment make."""
 
     id: str
@@ -36,10 +37,12 @@ class Provider:
     needs: str | None = None
     key_command: str | None = None
     # This is the key from `tandem login`, if it was saved for the provider's present address.
-    saved_key: str = field(default="", repr=False)
+    saved_key: str = ""
     # This variable or config key moved it from its usual address.
     url_source: str | None = None
     settings: ProviderConfig = field(default_factory=ProviderConfig.model_construct)
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     def key_variable(self, env: Mapping[str, str]) -> str | None:
         return next((name for name in self.key_variables if env.get(name, "").strip()), None)

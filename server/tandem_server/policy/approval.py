@@ -1,7 +1,9 @@
 """Decides whether a tool call runs, is refused, or is put to a human."""
 
-from dataclasses import dataclass, replace
 from typing import assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.items import Escalation
 from tandem_server.core.authority import Authority
@@ -16,8 +18,7 @@ WANTS: dict[Escalation, str] = {
 NO_RULING = Ruling()
 
 
-@dataclass(frozen=True)
-class RunCommand:
+class RunCommand(Struct, frozen=True):
     """A call wants to run a shell command."""
 
     command: str
@@ -33,16 +34,14 @@ class RunCommand:
     host_port: int | None = None
 
 
-@dataclass(frozen=True)
-class TypeInto:
+class TypeInto(Struct, frozen=True):
     """A call wants to type into a live process. Such input can do all that the process can."""
 
     command: str
     escalated: bool
 
 
-@dataclass(frozen=True)
-class EditFiles:
+class EditFiles(Struct, frozen=True):
     """A call wants to change files."""
 
     # The turn's authority does not cover these files.
@@ -53,8 +52,7 @@ class EditFiles:
     others: bool = False
 
 
-@dataclass(frozen=True)
-class CallExternalTool:
+class CallExternalTool(Struct, frozen=True):
     """A call wants to use another program's tool, which no sandbox holds."""
 
     tool: str
@@ -63,8 +61,7 @@ class CallExternalTool:
     delegated: bool = False
 
 
-@dataclass(frozen=True)
-class ReadWeb:
+class ReadWeb(Struct, frozen=True):
     """A call wants the daemon to send a request to a site, or to a search service."""
 
     site: str
@@ -72,13 +69,11 @@ class ReadWeb:
     listed: bool
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True):
     """A call wants to send text to the network of agents."""
 
 
-@dataclass(frozen=True)
-class Keep:
+class Keep(Struct, frozen=True):
     """A call wants Tandem to store something past the turn, such as a memory or a worktree."""
 
     what: str
@@ -87,22 +82,19 @@ class Keep:
 Need = RunCommand | TypeInto | EditFiles | CallExternalTool | ReadWeb | Send | Keep | None
 
 
-@dataclass(frozen=True)
-class Allow:
+class Allow(Struct, frozen=True):
     """The call runs."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(Struct, frozen=True):
     """The call does not run, and the model is told the reason."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Ask:
+class Ask(Struct, frozen=True):
     """The call runs only if a human approves it."""
 
     reason: str
@@ -111,8 +103,7 @@ class Ask:
     grant: str | None = None
 
 
-@dataclass(frozen=True)
-class Propose:
+class Propose(Struct, frozen=True):
     """The call has no effect now. It is stored, and a human may accept it later."""
 
     reason: str = "A task from another agent changes nothing and sends nothing itself."

@@ -7,8 +7,9 @@ files, which `python -c`, `npx` or a search of PATH would otherwise run.
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_protocol.bridges import TOKEN_PREFIX
 from tandem_protocol.home import Home, user_folder
@@ -50,12 +51,13 @@ def _is_the_senders(name: str) -> bool:
     return name == "PWD" or (is_secret_name(name) and not _LEADS_TO_A_SECRET.search(name))
 
 
-@dataclass(frozen=True)
-class SafeEnvironment:
+class SafeEnvironment(Struct, frozen=True):
     """The folder in which an unsandboxed program starts, and the variables that it may have."""
 
     folder: Path
-    env: Mapping[str, str] = field(repr=False)
+    env: Mapping[str, str]
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
 
 def safe_environment(

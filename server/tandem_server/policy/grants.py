@@ -3,7 +3,8 @@
 import json
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_protocol.items import Escalation
 from tandem_server.core.command_kinds import is_git_write
@@ -13,8 +14,7 @@ _KEY_PREFIX = "similar "
 _GIT_WRITES = "git writes (add, commit, branch, stash, merge, rebase, reset and the like)"
 
 
-@dataclass(frozen=True)
-class SimilarCommands:
+class SimilarCommands(Struct, frozen=True):
     """The commands that one answer covers, and the escalation that they get."""
 
     # The grant serves only turns with this sandbox mode.

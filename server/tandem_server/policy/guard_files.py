@@ -10,12 +10,13 @@ import re
 import shlex
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from tandem_server.core.conversation import OWN_NAMES
 from tandem_server.core.errors import ConfigError
@@ -44,8 +45,7 @@ _PLAIN_WORDS = re.compile(r"[\w./@+][\w./@+-]*( [\w./@:=+,-]+)*")
 _MAY_RESTRICT = re.compile(rb'"(deny|ask)"|forbidden|prompt["\']', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class ToolRule:
+class ToolRule(Struct, frozen=True):
     """A rule about a tool, in Claude Code's names. A hook's `if` is one too."""
 
     tool: str
@@ -103,8 +103,7 @@ class ToolRule:
         return f"`{text}` in {self.source}" if self.quotable else f"a rule in {self.source}"
 
 
-@dataclass
-class GuardFile:
+class GuardFile(Struct):
     """What one of another agent's files says. Do not change one, since they are cached."""
 
     rules: list[Rule] = field(default_factory=list)

@@ -4,9 +4,11 @@ What restricts holds at once. What runs or allows needs a human's approval, unle
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.home import user_folder
 from tandem_server.core.errors import ConfigError
@@ -17,8 +19,7 @@ from tandem_server.policy.rule_files import Decision, Rule
 from tandem_server.policy.trust import GUARD_PLACES, Project, guard_paths
 
 
-@dataclass(frozen=True)
-class GuardSource:
+class GuardSource(Struct, frozen=True):
     """One file, and which of its parts are in force."""
 
     path: Path
@@ -47,14 +48,15 @@ class GuardSource:
         return self.file.problem
 
 
-@dataclass(frozen=True)
-class Guards:
+class Guards(Struct, frozen=True):
     """All that other agents' files add to a turn."""
 
     sources: tuple[GuardSource, ...] = ()
     rules: tuple[Rule, ...] = ()
     tool_rules: tuple[ToolRule, ...] = ()
-    user_home: str = field(default="", repr=False)
+    user_home: str = ""
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     def require_readable(self) -> None:
         """Raises ConfigError for a broken file that may have held a rule that restricts."""

@@ -5,10 +5,11 @@ import shlex
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, get_args
+
+from msgspec import Struct
 
 from tandem_protocol.home import Home
 from tandem_protocol.items import Escalation, escalation_of
@@ -29,8 +30,7 @@ _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"|\\.")
 _SYNTAX = re.compile(r"[*$`|&;<>()‘’“”–—]|,(?: |$)")  # noqa: RUF001 (what word processors type)
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """One entry of a rules.toml: a decision about the commands that begin with `prefix`."""
 
     decision: Decision

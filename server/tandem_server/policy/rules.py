@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from enum import IntEnum
 from fnmatch import fnmatchcase
 from glob import escape
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.items import Escalation, escalation_of, powers_of
 from tandem_protocol.text import shorten
@@ -38,8 +40,7 @@ _GIT_VALUED = {"-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-
 _GIT_VALUED |= {"--super-prefix", "--attr-source", "--shallow-file"}
 
 
-@dataclass(frozen=True)
-class CommandRuling:
+class CommandRuling(Struct, frozen=True):
     """What the rules say about one command."""
 
     command: str
@@ -56,8 +57,7 @@ class CommandRuling:
         return escape_unprintable(line)
 
 
-@dataclass(frozen=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     """What the rules say about a whole command line."""
 
     commands: tuple[CommandRuling, ...] = ()

@@ -4,12 +4,12 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import orjson
+from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from tandem_protocol.home import Home
@@ -77,8 +77,7 @@ def guard_paths(places: Mapping[str, Path]) -> Iterator[Path]:
         yield from files_below(path, (".rules",)) if name == CODEX_RULES else [path]
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(Struct, frozen=True, dict=True):
     """The project around a working folder, and how far it is trusted."""
 
     root: Path

@@ -1,9 +1,9 @@
 """Reads a frame as a JSON-RPC message, and writes replies."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from msgspec import Struct
 from pydantic import ValidationError
 
 from tandem_protocol.base import Wire
@@ -15,8 +15,7 @@ Id = str | int
 MAX_VALUES = 250_000
 
 
-@dataclass(frozen=True)
-class ClientRequest:
+class ClientRequest(Struct, frozen=True):
     """A client's request."""
 
     id: Id
@@ -24,16 +23,14 @@ class ClientRequest:
     params: Any
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(Struct, frozen=True):
     """A client's answer to a request of the server's. `result` is None for an error."""
 
     id: Id
     result: Any
 
 
-@dataclass(frozen=True)
-class Malformed:
+class Malformed(Struct, frozen=True):
     """A frame that is not a valid message, with the error to answer it with."""
 
     id: Id | None

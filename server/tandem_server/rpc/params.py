@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from tandem_protocol.methods.threads import Choices
 from tandem_protocol.methods.turns import TurnChoices
@@ -25,8 +26,7 @@ PERMISSIONS = {PROFILES[policy]: mode for mode, policy in POLICY_TYPES.items()}
 READ_ONLY_SETTINGS = {"sandbox_mode": "read-only", "approval_policy": "never"}
 
 
-@dataclass(frozen=True)
-class Chosen:
+class Chosen(Struct, frozen=True):
     """The folder and config keys that a request asks for."""
 
     # Set only if it is not the thread's own.

@@ -1,9 +1,10 @@
 """Defines what a sandbox backend provides."""
 
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
+
+from msgspec import Struct, field
 
 from tandem_server.sandbox.view import View
 
@@ -14,8 +15,7 @@ Ruleset = tuple[int, int, list[tuple[bytes, int]]]
 ExpectedMount = tuple[bytes, tuple[int, int] | None, bool]
 
 
-@dataclass(frozen=True)
-class SandboxStatus:
+class SandboxStatus(Struct, frozen=True):
     """Which backend is in force, and what it can and cannot enforce."""
 
     # It is None if no backend works here.
@@ -30,8 +30,7 @@ class SandboxStatus:
     masks_secrets: bool
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(Struct, frozen=True):
     """How to start a spawner. The defaults leave it unsandboxed."""
 
     # The spawner runs under this program.

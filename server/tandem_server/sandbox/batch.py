@@ -3,8 +3,10 @@
 import asyncio
 import secrets
 import shlex
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.core.errors import LimitExceeded
 from tandem_server.sandbox.process import Launch, Process
@@ -47,8 +49,7 @@ async def run_to_end(
             process.kill()
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(Struct, frozen=True):
     """A command that ran to its end."""
 
     code: int
@@ -56,8 +57,7 @@ class Exited:
     stderr: str
 
 
-@dataclass(frozen=True)
-class Broken:
+class Broken(Struct, frozen=True):
     """A command that gave no result."""
 
     cause: str

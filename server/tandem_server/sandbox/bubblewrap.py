@@ -4,9 +4,10 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from tandem_server.core.errors import TandemError
 from tandem_server.sandbox.backends import BackendName, ExpectedMount, Recipe, SandboxStatus
@@ -36,8 +37,7 @@ _ETC = (
 _MOST_MOUNTS = 2500  # bwrap takes at most 9000 arguments.
 
 
-@dataclass(frozen=True)
-class Bubblewrap:
+class Bubblewrap(Struct, frozen=True):
     """The preferred backend on Linux."""
 
     landlock_abi: int

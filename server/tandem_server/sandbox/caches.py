@@ -11,9 +11,10 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.authority import Authority
 from tandem_server.sandbox.mounter import FOLDER, Pace
@@ -23,8 +24,7 @@ _MOST_LINKS = 50_000
 _MOST_CHARS = 16 << 20
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(Struct, frozen=True):
     """One tool's cache. Patterns match the names below it."""
 
     # This variable moves it. `default` is where it is otherwise, and may start with another's.

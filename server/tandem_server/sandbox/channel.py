@@ -10,9 +10,10 @@ import stat
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_server.core.errors import TandemError
 from tandem_server.sandbox import program, spawner
@@ -27,8 +28,7 @@ _UNSENT_BYTES = 16 << 20
 _COMMAND_BYTES = (128 << 10) - 1  # This is the kernel's limit on one argument.
 
 
-@dataclass
-class Leftovers:
+class Leftovers(Struct):
     """The processes that run on after their command has exited. Their children do not count."""
 
     count: int = 0
@@ -36,8 +36,7 @@ class Leftovers:
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@dataclass
-class Child:
+class Child(Struct):
     """A command that has started. Its two descriptors belong to whoever receives this."""
 
     output: int

@@ -12,10 +12,10 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from inotify_simple import INotify, flags
+from msgspec import Struct
 
 from tandem_protocol.home import Home
 from tandem_server.core.errors import FileError, LimitExceeded
@@ -41,8 +41,7 @@ _OVERLAP = (
 Entry = tuple[int, bytes]
 
 
-@dataclass
-class _Baseline:
+class _Baseline(Struct):
     entries: dict[Path, Entry]
     # This many running commands could change it.
     commands: int = 0

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.errors import TandemError
 from tandem_server.sandbox.backends import BackendName, Recipe, Ruleset, SandboxStatus
@@ -35,8 +36,7 @@ def own_sockets_only() -> Ruleset:
     return _RESOLVE_UNIX | _REFER, _ABSTRACT_SOCKETS_AND_SIGNALS, [(b"/", _REFER)]
 
 
-@dataclass(frozen=True)
-class Landlock:
+class Landlock(Struct, frozen=True):
     """The backend on Linux where bubblewrap does not work."""
 
     abi: int

@@ -6,9 +6,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tandem_protocol.home import Home
 from tandem_server.core.authority import Authority
@@ -36,8 +38,7 @@ from tandem_server.workspace.files import FileState
 Choice = tuple[Backend | None, SandboxStatus]
 
 
-@dataclass(frozen=True)
-class Sandbox:
+class Sandbox(Struct, frozen=True):
     """A live spawner, and what it was made for."""
 
     channel: Channel

@@ -16,9 +16,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import layers_folder
@@ -152,8 +153,7 @@ class Layer:
         return answer.strip() if answer else "the process that mounts them has ended"
 
 
-@dataclass(frozen=True)
-class DiskUsage:
+class DiskUsage(Struct, frozen=True):
     """How much the layers take, and where."""
 
     folder: Path

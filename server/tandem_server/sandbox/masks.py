@@ -5,8 +5,9 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import (
@@ -28,8 +29,7 @@ from tandem_server.sandbox.watch import (
 PLACEHOLDER = "hidden-by-tandem"
 
 
-@dataclass(frozen=True)
-class Substitute:
+class Substitute(Struct, frozen=True):
     """A settings file with tokens, such as `~/.npmrc`, and a copy of it without them."""
 
     path: Path

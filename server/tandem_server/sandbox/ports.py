@@ -10,8 +10,9 @@ import re
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec import Struct, field
 
 from tandem_protocol.home import Home
 from tandem_protocol.threads import SandboxPort
@@ -96,8 +97,7 @@ class Tunnel:
                 far_writer.close()
 
 
-@dataclass
-class _Loopback:
+class _Loopback(Struct):
     """One sandbox's private loopback."""
 
     owner: str | None

@@ -9,8 +9,9 @@ import termios
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.config import Limits, SandboxBackend
@@ -45,8 +46,7 @@ _MERGE_S = 0.025
 _IF_NEEDED = 'If the change is needed, ask with sandbox_permissions ["require_escalated"].'
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     """All that is needed to start one command."""
 
     command: str

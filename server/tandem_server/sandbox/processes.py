@@ -4,11 +4,12 @@ import asyncio
 import random
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import BOUNDARY_VARIABLES, find_matches

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.authority import Authority
 from tandem_server.sandbox.program import SYSTEM_PATH
@@ -20,8 +21,7 @@ _REMOVE = 'rm -rf -- "$@" || { chmod -R -- u+rwx "$@"; rm -rf -- "$@"; }'
 _MASK_NOTE = "# Tandem masks this file, which may hold secrets, from other agents' tasks.\n"
 
 
-@dataclass(frozen=True)
-class Folders:
+class Folders(Struct, frozen=True):
     """The folders and files that Tandem gives to one sandbox."""
 
     temp: Path

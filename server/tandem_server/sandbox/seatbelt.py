@@ -4,8 +4,9 @@ Of an operation's rules the last that matches wins, and a named operation wins o
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.errors import TandemError
 from tandem_server.sandbox.backends import BackendName, Recipe, SandboxStatus
@@ -91,8 +92,7 @@ _GAPS = (
 )
 
 
-@dataclass(frozen=True)
-class Seatbelt:
+class Seatbelt(Struct, frozen=True):
     """The backend on macOS."""
 
     name: BackendName = "seatbelt"

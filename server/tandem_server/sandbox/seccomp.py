@@ -7,13 +7,13 @@ import errno
 import os
 import socket
 import struct
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_server.core.errors import TandemError
 
 
-@dataclass(frozen=True)
-class Numbers:
+class Numbers(Struct, frozen=True):
     """The audit number of one architecture, and the numbers of its system calls."""
 
     architecture: int

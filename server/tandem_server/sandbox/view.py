@@ -4,8 +4,9 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import (
@@ -35,8 +36,7 @@ _RULES = (
 )
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     """The paths that commands may read and write.
 
     They are resolved and exist, unless a field says otherwise. Later fields overrule earlier ones.

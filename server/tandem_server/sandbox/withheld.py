@@ -10,10 +10,11 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.globs import Glob, escape
@@ -38,15 +39,16 @@ _IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
 _DIFF_HEADER = re.compile(r'(?:---|\+\+\+) "?(?:[abciow]/)?(.*?)"?')
 
 
-@dataclass(frozen=True)
-class Withheld:
+class Withheld(Struct, frozen=True):
     """The files whose text must not be shown."""
 
     globs: tuple[Glob, ...]
     # The top of the checkout, where the paths in git's output start.
     root: str
     # The lines that only these files have, without the spaces around them.
-    lines: frozenset[str] = field(default=frozenset(), repr=False)
+    lines: frozenset[str] = frozenset()
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     def covers(self, path: str, cwd: str) -> bool:
         """Tells whether a path from `cwd` or from the top of the checkout names such a file."""

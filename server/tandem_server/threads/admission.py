@@ -4,8 +4,9 @@ import asyncio
 import base64
 import binascii
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tandem_protocol.items import ImageInput, Input, LocalImageInput, TextInput, UserMessage
 from tandem_protocol.kinds import KINDS

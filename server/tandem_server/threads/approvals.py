@@ -4,10 +4,10 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from textwrap import indent
 
 import orjson
+from msgspec import Struct
 
 from tandem_protocol import events as ev
 from tandem_protocol.approvals import (
@@ -33,8 +33,7 @@ from tandem_server.threads.feed import Feed, Subscriber, frame_of, request_frame
 NOBODY_HERE = "No human is attached to the thread."
 
 
-@dataclass(frozen=True)
-class OpenQuestion:
+class OpenQuestion(Struct, frozen=True):
     """The question that is open, and the future of its answer."""
 
     turn: TurnState

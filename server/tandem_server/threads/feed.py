@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import Struct, field
 
 from tandem_protocol import events as ev
 from tandem_protocol.base import EVERYONE, HUMANS, LOCALS, Wire
@@ -62,8 +63,7 @@ def outline(turn: TurnView) -> TurnView:
     )
 
 
-@dataclass
-class OpenItem:
+class OpenItem(Struct):
     """An item in progress, with the text that has been sent for it."""
 
     turn_id: str

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from tandem_protocol.events import DiffUpdated
 from tandem_protocol.kinds import KINDS, Work

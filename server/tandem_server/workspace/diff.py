@@ -1,8 +1,9 @@
 """Compares two texts, tracks which lines an edit has changed, and writes unified diffs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from tandem_server.workspace.text import ending, printable, split_lines
 
@@ -55,8 +56,7 @@ def _common_items(a: list[int], b: list[int]) -> Pairs:
     return [(block.a + i, block.b + i) for block in blocks for i in range(block.size)]
 
 
-@dataclass(frozen=True)
-class Splice:
+class Splice(Struct, frozen=True):
     """Puts `lines`, which have no endings, in place of the lines from `start` up to `end`."""
 
     start: int

@@ -1,8 +1,9 @@
 """Applies the steps of one edit in memory, so that each step sees what the earlier ones did."""
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.errors import EditError, FileError
 from tandem_server.core.secrets import Secrets
@@ -30,8 +31,7 @@ MAX_FILE_LINES = 1_000_000
 MAX_TOTAL_BYTES = 64 << 20
 
 
-@dataclass(eq=False)
-class FileDraft:
+class FileDraft(Struct, eq=False):
     """One file of an edit, followed through its changes and moves."""
 
     # The path as the model wrote it.
@@ -44,12 +44,14 @@ class FileDraft:
     secrets: Secrets
     encoding: Encoding | None = None
     revision: Revision | None = None
-    unmasked: str = field(default="", repr=False)
+    unmasked: str = ""
     remark: str = ""
     # The edit drops the old content as a whole, without having had to match any of it.
     discards: bool = False
     # The draft of another hard link of this file, whose content it takes.
     follows: "FileDraft | None" = None
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     def open(self) -> Revision:
         """Decodes the file at the first call, and returns its revision."""

@@ -3,9 +3,10 @@
 import stat
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from tandem_server.core.errors import EditError, FileError
 from tandem_server.workspace.diff import diff_texts, unified_diff
@@ -28,8 +29,7 @@ SHOWN_FILES = 100
 ChangeType = Literal["add", "delete", "update"]
 
 
-@dataclass(frozen=True)
-class PlannedChange:
+class PlannedChange(Struct, frozen=True):
     """What an edit will do to one file, as it is shown to the user."""
 
     # The resolved path of the file that really changes.
@@ -40,8 +40,7 @@ class PlannedChange:
     diff: str
 
 
-@dataclass(frozen=True)
-class EditPlan:
+class EditPlan(Struct, frozen=True):
     """An edit that has been checked in full, and not yet written."""
 
     changes: tuple[PlannedChange, ...]
@@ -49,11 +48,13 @@ class EditPlan:
     beyond: tuple[Path, ...]
     # What the model is told once it is committed.
     summary: str
-    workspace: Workspace = field(repr=False)
-    resolutions: Mapping[tuple[str, bool], Path] = field(repr=False)
-    writes: tuple[Write, ...] = field(repr=False)
+    workspace: Workspace
+    resolutions: Mapping[tuple[str, bool], Path]
+    writes: tuple[Write, ...]
     # The files whose content it replaces or deletes as a whole.
     discarded: frozenset[Path] = frozenset()
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
 
 def plan_patch(workspace: Workspace, patch: str) -> EditPlan:

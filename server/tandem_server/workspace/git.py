@@ -9,10 +9,11 @@ import subprocess
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE
 from typing import IO
+
+from msgspec import Struct
 
 from tandem_protocol.home import GIT_PATH
 from tandem_server.core.errors import TandemError
@@ -81,8 +82,7 @@ class GitError(TandemError):
     """Git is missing, took too long, or failed."""
 
 
-@dataclass(frozen=True)
-class GitResult:
+class GitResult(Struct, frozen=True):
     """The exit status and the output of one git command."""
 
     status: int

@@ -3,8 +3,10 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.workspace.diff import Revision, Splice
 from tandem_server.workspace.match import (
@@ -19,8 +21,7 @@ from tandem_server.workspace.patch import MAX_DETAILED, BadHunks, Hunk
 from tandem_server.workspace.text import bare_lines
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True):
     """The places where a hunk could begin: those of `starts` that are not before `earliest`."""
 
     number: int

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from tandem_server.core.errors import EditError
 from tandem_server.workspace.text import BOM
@@ -35,8 +36,7 @@ class BadHunks(EditError):
         self.problems = problems
 
 
-@dataclass
-class Hunk:
+class Hunk(Struct):
     """One run of context, removed and added lines in a patch."""
 
     # The text after each `@@`, outermost first.
@@ -57,8 +57,7 @@ class Hunk:
         return any(mark != " " for mark, _ in self.rows)
 
 
-@dataclass
-class Section:
+class Section(Struct):
     """The part of a patch that adds, deletes or updates one file."""
 
     kind: Literal["add", "delete", "update"]

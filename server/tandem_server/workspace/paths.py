@@ -15,6 +15,8 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec import Struct
+
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import (
     READ_ONLY_NAMES,
@@ -40,8 +42,7 @@ MAX_LINKS = 40
 _TMPDIR = re.compile(r"\$(TMPDIR|\{TMPDIR\})(?=/|$)")
 
 
-@dataclass(frozen=True)
-class TempFolder:
+class TempFolder(Struct, frozen=True):
     """The temp folder of a turn's commands, which its file tools share."""
 
     path: str

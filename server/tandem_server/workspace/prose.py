@@ -1,9 +1,10 @@
 """Reads a file whose text is meant for a prompt: instructions, a skill, a command or an agent."""
 
 import codecs
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.boundaries import is_secret_file
 from tandem_server.core.errors import Forbidden
@@ -16,8 +17,7 @@ from tandem_server.workspace.text import encoding_of
 MAX_MARKDOWN_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
-class Prose:
+class Prose(Struct, frozen=True):
     """A file's text, with LF for every line end."""
 
     text: str

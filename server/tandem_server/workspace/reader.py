@@ -4,9 +4,10 @@ import base64
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.conversation import Image
 from tandem_server.core.errors import FileError, MissingFile
@@ -40,8 +41,7 @@ IMAGE_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class FileView:
+class FileView(Struct, frozen=True):
     """What the model is shown of a file: some numbered lines, or an image."""
 
     path: Path

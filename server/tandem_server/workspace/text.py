@@ -7,8 +7,9 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from io import StringIO
+
+from msgspec import Struct
 
 from tandem_server.core.errors import EditError, FileError
 
@@ -27,8 +28,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 NON_ASCII = re.compile("[^\0-\x7f\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     """A file's byte order mark and codec.
 
     Bytes that are not valid UTF-8 are decoded as lone surrogates, so that an edit keeps them.

@@ -14,9 +14,10 @@ import stat
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from tandem_protocol.home import Home
 from tandem_server.core.errors import EditError, FileError
@@ -42,8 +43,7 @@ STAGING, INSTALLING, DONE = ".staging", ".installing", ".done"
 _renaming = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Struct, frozen=True):
     """One file to create, replace or delete."""
 
     path: Path
@@ -120,8 +120,7 @@ def recover_writes(intents: Path) -> None:
             log.error("An unfinished edit could not be taken back: %s", failure)
 
 
-@dataclass
-class _Batch:
+class _Batch(Struct):
     """One set of writes, and how far it has got."""
 
     steps: list[IntentStep]

@@ -11,6 +11,8 @@ from dataclasses import is_dataclass
 from pathlib import Path
 
 import pytest
+from msgspec import Struct
+from msgspec.structs import asdict
 from pydantic import BaseModel
 
 from support.ledgers import rich_thread
@@ -50,6 +52,8 @@ def plain(value):
         return [(key, plain(each)) for key, each in value.items()]
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
+    if isinstance(value, Struct):
+        return plain(asdict(value))
     if is_dataclass(value):
         return plain({name: each for name, each in vars(value).items() if name != "secrets"})
     return value

@@ -1,9 +1,9 @@
 """The whole prompt reaches a real server, and a real chat template takes it."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from support.local_models import MARKS, count_tokens, llama_server, ollama, post
 from tandem_protocol.methods.turns import ThreadCompact

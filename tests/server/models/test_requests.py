@@ -1,11 +1,12 @@
+import dataclasses
 import hashlib
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from support.bodies import assert_extends, check_pairing, check_types
@@ -235,7 +236,7 @@ def test_the_checks_refuse_a_lost_result_a_changed_past_and_an_unknown_field(wir
     del body["input" if wire == "responses" else "messages"][-2]
 
     with pytest.raises(AssertionError, match="'a'"):
-        check_pairing(replace(good, raw=json.dumps(body).encode()))
+        check_pairing(dataclasses.replace(good, raw=json.dumps(body).encode()))
     with pytest.raises(AssertionError, match="changed"):
         assert_extends(encoded(wire, [Message("hello")]), good)
     with pytest.raises(AssertionError, match="unknown field"):

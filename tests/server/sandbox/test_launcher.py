@@ -1,8 +1,7 @@
 """Choosing a backend by trying it, and checking the sandbox that it makes."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from tandem_server.sandbox.backends import Recipe
 from tandem_server.sandbox.bubblewrap import Bubblewrap

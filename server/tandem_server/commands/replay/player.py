@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 from difflib import unified_diff
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from tandem_protocol.items import RECALL_TOOL
 from tandem_protocol.methods.daemon import TokenCreate
@@ -105,8 +106,7 @@ def call_for_copy(
     return ScriptedCall(call.tool, json.dumps(values))
 
 
-@dataclass(frozen=True)
-class Divergence:
+class Divergence(Struct, frozen=True):
     """A difference from the recording, at a place such as "step 3"."""
 
     place: str
@@ -114,8 +114,7 @@ class Divergence:
     diff: str
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     """Compares a replay with its recording, leaving out what differs on every run."""
 
     root: str
@@ -152,8 +151,7 @@ def _normalized(text: str, root: str) -> str:
     return without_times(relocated(text.replace("\r\n", "\n"), root, "<folder>"))
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Struct, frozen=True):
     """The flags of one replay."""
 
     env: Mapping[str, str]
@@ -165,8 +163,7 @@ class Options:
     exit_codes_only: bool = False
 
 
-@dataclass
-class ReplayResult:
+class ReplayResult(Struct):
     """A replay's divergences, and how many calls it compared and skipped."""
 
     divergences: list[Divergence]

@@ -7,8 +7,9 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from tandem_protocol.home import Home
 from tandem_protocol.items import APPLY_WORKTREE_TOOL, CommandExecution
@@ -60,8 +61,7 @@ class Write(NamedTuple):
     copied_from: str | None
 
 
-@dataclass
-class _Turn:
+class _Turn(Struct):
     """What has been read so far of one turn."""
 
     by_person: bool = False

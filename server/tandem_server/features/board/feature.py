@@ -4,9 +4,10 @@ import asyncio
 import logging
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_protocol import events as ev
 from tandem_protocol.base import Empty
@@ -65,8 +66,7 @@ class UnreadMarks:
             log.warning("The unread mark of %s lasts only until a restart: %s", thread_id, error)
 
 
-@dataclass
-class Tracked:
+class Tracked(Struct):
     """What the board keeps for a loaded thread."""
 
     thread: LiveThread

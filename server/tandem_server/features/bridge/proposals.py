@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.items import APPLY_PROPOSAL_TOOL, FileChange, Sender, ToolItem
 from tandem_protocol.kinds import Work
@@ -111,8 +113,7 @@ class TaskEdits(TurnPart):
         return None
 
 
-@dataclass(frozen=True)
-class Accepted:
+class Accepted(Struct, frozen=True):
     """The human has seen all of this call, so accepting it was its approval."""
 
     by: Sender | None

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
+
+from msgspec import Struct
 
 from tandem_protocol.goals import Goal
 from tandem_protocol.items import TextInput
@@ -35,8 +36,7 @@ MAX_OBJECTIVE_CHARS = 20_000
 ADJUSTABLE = {"allow_test_removal", "token_budget", "turn_budget", "time_budget_seconds"}
 
 
-@dataclass(frozen=True)
-class Lease:
+class Lease(Struct, frozen=True):
     """A goal's sole right to write a checkout."""
 
     checkout: Path
@@ -104,8 +104,7 @@ class TurnGoal(TurnPart):
                 turn.warn(f"{rival} Edits here may collide with it; a worktree avoids that.")
 
 
-@dataclass(frozen=True)
-class ActiveGoal:
+class ActiveGoal(Struct, frozen=True):
     """A goal's loop, and the task that runs it."""
 
     loop: GoalLoop

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from tandem_protocol.items import APPLY_PROPOSAL_TOOL, APPLY_WORKTREE_TOOL, FileChange
 from tandem_server.agent.feature import CheckedCall
@@ -27,8 +28,7 @@ READ_TOOLS = ("read_file", "find_symbol")
 MAX_GUESSED_VIEWS = 10
 
 
-@dataclass(frozen=True)
-class RuleFolders:
+class RuleFolders(Struct, frozen=True):
     """The folders that a path in a hook's `if` may start from."""
 
     cwd: str
@@ -36,8 +36,7 @@ class RuleFolders:
     home: str
 
 
-@dataclass(frozen=True)
-class CallView:
+class CallView(Struct, frozen=True):
     """One call as a hook is shown it. A patch has a view for each of its files."""
 
     # What a matcher may call it, the most usual first.

@@ -5,12 +5,14 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.home import Home
 from tandem_server.core.conversation import CLAUDE_NAMES
@@ -44,8 +46,7 @@ _REMARKS |= {"once", "commandwindows", "additionalcontextlimit"}
 _BACKGROUND_KEYS = {"async", "asyncrewake"}
 
 
-@dataclass(frozen=True)
-class Hook:
+class Hook(Struct, frozen=True):
     """One command of a hooks.json, with the event and the calls that it is for."""
 
     event: Event
@@ -86,8 +87,7 @@ class Hook:
         return f"{self.event} hook `{command[:100]}{'…' * (len(command) > 100)}` of {self.source}"
 
 
-@dataclass(frozen=True)
-class HookFile:
+class HookFile(Struct, frozen=True):
     """The hooks of one file, and warnings about it."""
 
     hooks: tuple[Hook, ...] = ()
@@ -179,8 +179,7 @@ def _without_rule_as_matcher(group: Any) -> Any:
     return group
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(Struct, frozen=True):
     """One hook as the file gives it."""
 
     place: str

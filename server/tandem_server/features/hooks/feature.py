@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.methods import codex as m
 from tandem_protocol.methods.extensions import Extension, Extensions
@@ -29,8 +31,7 @@ from tandem_server.threads.live import LiveThread
 from tandem_server.threads.registry import Registry
 
 
-@dataclass(frozen=True)
-class LoadedHooks:
+class LoadedHooks(Struct, frozen=True):
     """The hooks of the home, of the project and of the projects around it."""
 
     hooks: tuple[Hook, ...]
@@ -40,8 +41,7 @@ class LoadedHooks:
     notes: tuple[str, ...] = ()
 
 
-@dataclass
-class HookSession:
+class HookSession(Struct):
     """For hooks, a session starts with the first turn after the thread was loaded."""
 
     thread: LiveThread

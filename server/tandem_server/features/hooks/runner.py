@@ -4,11 +4,12 @@ import asyncio
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import orjson
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.home import user_folder
 from tandem_server.agent.commands import launch_of
@@ -43,8 +44,7 @@ _PROJECT_PLACEHOLDER = re.compile(r"\$\{(CLAUDE|TANDEM)_PROJECT_DIR\}")
 OUTPUT_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class HookResult:
+class HookResult(Struct, frozen=True):
     """What the hooks of one event decided. A hook can refuse or ask, and can grant nothing."""
 
     # Why the call or prompt is refused. After a call, it is feedback; at Stop, why to go on.
@@ -158,8 +158,7 @@ def _from_json(hook: Hook, output: dict[str, Any]) -> HookResult | Broken:
     )
 
 
-@dataclass(frozen=True)
-class HookRunner:
+class HookRunner(Struct, frozen=True):
     """One turn's hooks. An event that none matches starts no process."""
 
     hooks: Sequence[Hook]
@@ -168,7 +167,7 @@ class HookRunner:
     authority: Authority
     config: Config
     project_root: Path
-    env: Mapping[str, str] = field(repr=False)
+    env: Mapping[str, str]
     thread_id: str
     turn_id: str
     model: str
@@ -177,6 +176,8 @@ class HookRunner:
     safe_env: SafeEnvironment | None = None
     # For a project's hooks, this is passed on to `Launch`.
     owner: str | None = None
+
+    __repr__ = object.__repr__  # Its fields can hold secrets.
 
     async def pre_tool_use(
         self, tool: str, arguments: Mapping[str, Any], call_id: str, changed: Sequence[str] = ()

@@ -7,8 +7,9 @@ nothing in an imported thread can run again, not even in a replay.
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, assert_never
+
+from msgspec import Struct, field
 
 from tandem_protocol.items import Sender, TextInput, UserMessage
 from tandem_protocol.secrets import redact
@@ -33,8 +34,7 @@ NO_RESULT = ToolResult(text="The session has no result for this call.", is_error
 LINE_NUMBER = re.compile(r"^ *\d+[→\t]", re.MULTILINE)
 
 
-@dataclass
-class OpenStep:
+class OpenStep(Struct):
     """What the model has said and called since its last results were all in."""
 
     texts: list[str] = field(default_factory=list)

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 MAX_LINE_BYTES = 32 << 20
 MAX_LINES_NAMED = 10
@@ -15,30 +16,26 @@ NO_IMAGE = "[An image or a file was left out here.]"
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Struct, frozen=True):
     """Names the session and its folder. It comes before the first prompt."""
 
     session_id: str
     cwd: str
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """A message that the person wrote. Each starts a turn."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(Struct, frozen=True):
     """Text that the model wrote for the person."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     """A tool call that the model made."""
 
     id: str
@@ -46,8 +43,7 @@ class Call:
     arguments: object
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """What the model was told about a call."""
 
     id: str
@@ -55,44 +51,38 @@ class Result:
     is_error: bool = False
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Struct, frozen=True):
     """Text that the other agent added in the person's place."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(Struct, frozen=True):
     """A summary that replaced the history so far."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Rewind:
+class Rewind(Struct, frozen=True):
     """The conversation goes on from the turn with this number. The first prompt is number 1."""
 
     turn: int
 
 
-@dataclass(frozen=True)
-class Title:
+class Title(Struct, frozen=True):
     """The session's name. The last one holds."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Interrupt:
+class Interrupt(Struct, frozen=True):
     """The person stopped the turn."""
 
 
 Event = Start | Prompt | Reply | Call | Result | Note | Summary | Rewind | Title | Interrupt
 
 
-@dataclass
-class SessionFile:
+class SessionFile(Struct):
     """A file with one JSON object on each line. It keeps track of where its reader is."""
 
     path: Path

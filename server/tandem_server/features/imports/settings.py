@@ -7,10 +7,10 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from tandem_protocol.home import user_folder
@@ -36,8 +36,7 @@ PROVIDER_KEYS = ProviderConfig.model_fields.keys() - {"key_command", "extra_body
 BEARER = re.compile(rf"Bearer +{VARIABLE.pattern}", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(Struct, frozen=True):
     """One table for config.toml, and where it came from."""
 
     kind: Kind

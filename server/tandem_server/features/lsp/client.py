@@ -7,12 +7,13 @@ import shlex
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import orjson
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.core.errors import TandemError
 from tandem_server.core.text import start_of
@@ -48,8 +49,7 @@ class ServerFailed(TandemError):
     """The language server did not start, has ended, or gave no usable answer."""
 
 
-@dataclass(frozen=True)
-class Diagnostic:
+class Diagnostic(Struct, frozen=True):
     """An error in a file. Lines count from 1."""
 
     line: int

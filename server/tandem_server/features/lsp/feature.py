@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
+from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import Field
 
 from tandem_protocol.items import DynamicToolCall, FileChange
@@ -59,8 +60,7 @@ class FindSymbol(Parameters):
     find: Literal["definition", "references"] = "definition"
 
 
-@dataclass
-class Edit:
+class Edit(Struct):
     """A file's text before an edit, and the server's report on the edit once that is asked for."""
 
     before: str

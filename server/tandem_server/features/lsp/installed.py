@@ -3,9 +3,11 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.agent.setup import Setup
 
@@ -21,8 +23,7 @@ LANGUAGE_IDS = {
 MAX_TOP_LEVEL_NAMES = 500
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     """A language server's command, and the files that it serves."""
 
     command: tuple[str, ...]
@@ -54,8 +55,7 @@ KNOWN = (
 )
 
 
-@dataclass(frozen=True)
-class Installed:
+class Installed(Struct, frozen=True):
     """The program for each suffix, and whether the project seems to have a file for one."""
 
     programs: dict[str, Program]

@@ -3,9 +3,10 @@
 import asyncio
 import shlex
 from contextlib import aclosing
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tandem_protocol.base import Empty
 from tandem_protocol.methods import codex

@@ -4,9 +4,10 @@ import asyncio
 import shlex
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from tandem_server.core.config import McpServerConfig, ProjectMcpServer
 from tandem_server.core.errors import ConfigError, TandemError
@@ -25,8 +26,7 @@ _LATE = (
 )
 
 
-@dataclass(frozen=True)
-class ServerStatus:
+class ServerStatus(Struct, frozen=True):
     """How one server is doing, as people are told."""
 
     name: str

@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from tandem_protocol.text import shorten
 from tandem_server.core.conversation import ToolSpec
@@ -29,8 +29,7 @@ _DETAIL = ((10, 1000), (4, 300), (1, 100))
 _NODES = 2000
 
 
-@dataclass(frozen=True)
-class ListedTool:
+class ListedTool(Struct, frozen=True):
     """A tool as its server lists it."""
 
     tool: str

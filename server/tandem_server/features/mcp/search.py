@@ -6,12 +6,12 @@ That keeps providers' caches and Claude's earlier thinking, and needs no state b
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 from math import log
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 from pydantic import Field
 
 from tandem_protocol.items import DynamicToolCall

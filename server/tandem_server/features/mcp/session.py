@@ -5,11 +5,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from tandem_protocol.version import VERSION
 from tandem_server.core.errors import TandemError

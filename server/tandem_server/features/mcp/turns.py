@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_server.agent.context import send_feature_context
 from tandem_server.agent.feature import TurnPart
@@ -26,8 +27,7 @@ PREFACE = (
 )
 
 
-@dataclass(frozen=True)
-class LoadedServers:
+class LoadedServers(Struct, frozen=True):
     """The servers of a turn's config and project, including those that are not enabled."""
 
     servers: Servers

@@ -9,9 +9,11 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_protocol.files import sync_path
 from tandem_protocol.home import Home
@@ -47,8 +49,7 @@ class BadMemory(TandemError):
     """The text cannot be a memory, or the file cannot be read as one."""
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(Struct, frozen=True):
     """One memory, as read from its file."""
 
     scope: Scope

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import Field
 
 from tandem_protocol.items import DynamicToolCall, Subagent, TextInput, UserMessage
@@ -60,8 +61,7 @@ class SpawnAgent(Parameters):
     background: bool = False
 
 
-@dataclass(frozen=True)
-class ParentsHumans:
+class ParentsHumans(Struct, frozen=True):
     """Puts a subagent's questions to its parent's humans.
 
     A grant on the parent's thread does not answer them.

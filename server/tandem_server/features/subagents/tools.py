@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from tandem_protocol.items import APPLY_WORKTREE_TOOL, DynamicToolCall
 from tandem_server.agent.feature import TurnPart

@@ -4,9 +4,10 @@ import asyncio
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import astuple, fields
 from datetime import date, timedelta
 from typing import TypeVar
+
+from msgspec.structs import astuple
 
 from tandem_protocol.home import Home
 from tandem_protocol.methods import usage as m
@@ -26,7 +27,7 @@ from tandem_server.threads.live import LiveThread
 T = TypeVar("T")
 
 GROUP_COLUMNS = ", ".join(Group._fields)
-SUM_COLUMNS = [each.name for each in fields(Sums)]
+SUM_COLUMNS = Sums.__struct_fields__
 SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS sums (thread TEXT, {GROUP_COLUMNS}, {", ".join(SUM_COLUMNS)});
 CREATE INDEX IF NOT EXISTS by_thread ON sums (thread);

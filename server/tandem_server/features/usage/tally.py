@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from tandem_protocol.items import Sender
 from tandem_server.core.conversation import Usage
@@ -38,8 +39,7 @@ class Group(NamedTuple):
     cause: str = ""
 
 
-@dataclass
-class Sums:
+class Sums(Struct):
     """What a group of replies used."""
 
     replies: int = 0

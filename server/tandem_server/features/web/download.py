@@ -6,11 +6,11 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from ipaddress import ip_address
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from msgspec import Struct
 from yarl import URL
 
 from tandem_protocol.network import BadProxy, route_to
@@ -35,8 +35,7 @@ class FetchError(TandemError):
     """The URL gave no page. The message is for the model."""
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(Struct, frozen=True):
     """What a URL held, and the URL at which it was found."""
 
     url: URL

@@ -8,8 +8,10 @@ import os
 import shutil
 import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.boundaries import Boundaries
@@ -48,8 +50,7 @@ from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import Write, changed_meanwhile
 
 
-@dataclass(frozen=True)
-class WriteLimits:
+class WriteLimits(Struct, frozen=True):
     """Tells which paths the file tools may write in the checkout `top`."""
 
     top: Path
@@ -69,8 +70,7 @@ class WriteLimits:
         return True
 
 
-@dataclass
-class CheckoutChanges:
+class CheckoutChanges(Struct):
     """The files in which the checkout `top` differs from a commit."""
 
     top: Path

@@ -10,8 +10,9 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.files import storage_error
 from tandem_server.features.worktrees.records import Worktree
@@ -32,8 +33,7 @@ def git_dir_of(worktree: Worktree) -> Path | None:
     return None
 
 
-@dataclass(frozen=True)
-class OpenCheckout:
+class OpenCheckout(Struct, frozen=True):
     """A work tree, opened for one operation."""
 
     top: Path

@@ -11,9 +11,10 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from tandem_server.core.boundaries import UNREADABLE_NAMES, Boundaries
 from tandem_server.core.errors import FileError, TandemError
@@ -36,8 +37,7 @@ class NotCopied(TandemError):
     """A file or folder was left out. The message is a phrase that says why."""
 
 
-@dataclass
-class Copier:
+class Copier(Struct):
     """Copies from `origin` to the same places in `target`. Every method blocks."""
 
     origin: Path

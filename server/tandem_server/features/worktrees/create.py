@@ -4,8 +4,9 @@ import asyncio
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import FileError
@@ -37,8 +38,7 @@ Uncommitted changes of the origin
 """
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """The checkout that a worktree is made from."""
 
     cwd: Path

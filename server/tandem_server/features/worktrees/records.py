@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from msgspec import Struct, field
 from pydantic import Field, ValidationError
 
 from tandem_protocol.files import sync_path
@@ -123,8 +123,7 @@ class Records:
         replace_file(self.folder(worktree.name) / "worktree.json", content)
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(Struct, frozen=True):
     """What a worktree holds that its origin lacks. Paths are relative to the checkout's top."""
 
     worktree: Worktree
@@ -151,8 +150,7 @@ class Status:
         return " ".join(filter(None, [*sentences, self.problem]))
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(Struct, frozen=True):
     """The status of each worktree whose record can be read."""
 
     worktrees: list[Status]
@@ -160,16 +158,14 @@ class Listing:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class Diff:
+class Diff(Struct, frozen=True):
     """A worktree's changes since its base, and the paths that the diff leaves out."""
 
     text: str
     skipped: list[str]
 
 
-@dataclass(frozen=True)
-class Applied:
+class Applied(Struct, frozen=True):
     """The result of applying a worktree. Paths are relative to the checkout's top."""
 
     # This is False if there are conflicts. Then no file was changed.

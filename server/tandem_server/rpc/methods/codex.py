@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import shlex
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tandem_protocol.base import Empty
 from tandem_protocol.methods import codex as m

@@ -3,9 +3,10 @@
 import asyncio
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
+
+from msgspec.structs import replace
 
 from tandem_protocol.base import Empty
 from tandem_protocol.items import escalation_fields

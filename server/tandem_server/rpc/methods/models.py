@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import aclosing, suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from tandem_protocol.methods import models as m
 from tandem_server.core.config import Config

@@ -4,8 +4,9 @@ import asyncio
 import os
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tandem_protocol import events as ev
 from tandem_protocol.base import Empty

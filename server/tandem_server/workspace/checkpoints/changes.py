@@ -3,10 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tandem_protocol.turns import ChangedFile
 from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFiles
@@ -39,8 +41,7 @@ NO_END = (
 )
 
 
-@dataclass(frozen=True)
-class PathChange:
+class PathChange(Struct, frozen=True):
     """What was at one path before and after. None means that nothing was there."""
 
     path: Path
@@ -57,8 +58,7 @@ class PathChange:
         return replace(self, old=self.new, new=self.old)
 
 
-@dataclass
-class TurnChanges:
+class TurnChanges(Struct):
     """All that one turn changed, and what undo cannot cover."""
 
     # A folder comes before what is in it.
@@ -225,8 +225,7 @@ def _steps_of_trees(store: Store, files: TurnFiles, result: TurnChanges) -> Iter
         yield PathChange(path, old, new, not _is_broken(edits) and (old, new) == (start, end))
 
 
-@dataclass(frozen=True)
-class TurnDiff:
+class TurnDiff(Struct, frozen=True):
     """A turn's changes as git would write them, up to a limit, and every file that changed."""
 
     text: str = ""

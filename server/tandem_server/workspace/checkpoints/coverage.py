@@ -5,7 +5,8 @@ import re
 import stat
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tandem_protocol.text import first_few
 from tandem_server.core.globs import parse_rules
@@ -34,8 +35,7 @@ REASONS = {
 }
 
 
-@dataclass(frozen=True)
-class SnapshotLimits:
+class SnapshotLimits(Struct, frozen=True):
     """The limits on one scan of a workspace. What git already stores counts toward none of them."""
 
     tracked_bytes: int = 512 << 20

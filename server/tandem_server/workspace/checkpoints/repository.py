@@ -12,8 +12,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tandem_server.core.errors import FileError
 from tandem_server.core.files import stamp_of
@@ -42,8 +43,7 @@ UNFILTERED = "!filter !ident !working-tree-encoding"
 UNCONVERTED = "!text !eol !crlf"
 
 
-@dataclass(frozen=True)
-class ExactBlobs:
+class ExactBlobs(Struct, frozen=True):
     """The index's entries whose blob has exactly the bytes that the file had."""
 
     # Each has a blob, and the file's ctime, inode and size when git last read it. They stay in

@@ -1,13 +1,16 @@
 """Undoes or redoes a turn's changes on the files as they are now, either all of them or none."""
 
+import dataclasses
 import errno
 import os
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tandem_server.core.checkpoints import FileEntry
 from tandem_server.core.errors import FileError, StorageError, TandemError
@@ -102,7 +105,9 @@ def move(
             current = state_in(parent, path, MAX_STORED_BYTES)
             if entry_of(current) != old:
                 raise FileError(f"{path} has just changed. Try again.")
-            like = new and replace(current or FileState(b"", 0, (-1, -1)), mode=new.mode)
+            like = new and dataclasses.replace(
+                current or FileState(b"", 0, (-1, -1)), mode=new.mode
+            )
             data = store.get(new.id) if new else None
             write_all([Write(name, current, data, like) for name in (path, *links)], intents)
 
@@ -123,8 +128,7 @@ Transition = tuple[Path, FileEntry | None, FileEntry | None]
 NEW_FOLDER = FileEntry(stat.S_IFDIR | 0o755, "")
 
 
-@dataclass(frozen=True)
-class RestoreResult:
+class RestoreResult(Struct, frozen=True):
     """The fields of the protocol's `Reverted`. A path that needs no change is in no list."""
 
     applied: bool

@@ -1,9 +1,9 @@
 """Reading hooks.json."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from tandem_protocol.home import Home
 from tandem_server.core.errors import ConfigError

@@ -5,9 +5,9 @@ import json
 import os
 import shlex
 import sys
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from tandem_protocol.home import Home
 from tandem_server.agent.tool import ToolOutput
