@@ -149,7 +149,10 @@ async def driven(tandem, thread_id=None, *, size=(100, 40), env=None, token=None
     ) as client:
         session = Session(client, env, {} if thread_id else {"cwd": str(tandem.project)})
         await session.open(thread_id)
-        driver = Driver(TandemApp(session, **options))
+        opened = asyncio.Future()
+        opened.set_result(None)
+        driver = Driver(TandemApp(session, opened, **options))
         async with driver.app.run_test(size=size, message_hook=driver.on_message) as driver.pilot:
             yield driver
-        await driver.app.close()
+        await driver.app.drafts.close(str(tandem.project))
+        await session.leave(session.thread, session.disposable)

@@ -1,7 +1,8 @@
 """The Textual app, which builds the parts, lays them out and implements `Ui` for them."""
 
+import asyncio
 import traceback
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from enum import Enum
 from typing import Any, Literal
 
@@ -69,9 +70,11 @@ class TerminalDriver(LinuxDriver):
 
 
 class TandemApp(App[Literal["demo"]], inherit_bindings=False):
-    """The main screen, for a session that is already on a thread.
+    """The main screen, which takes input while `opening` opens the session's first thread.
 
-    `prompt` is sent at once with `images`, `picker` opens /resume first, and `board` the board.
+    `opening` gives the worktree that it made, if any. The app closes if it fails. `prompt` is sent
+    first, with `images`. `picker` opens /resume before that, and `board` the board.
+    The composer starts with the saved draft of `folder`, and then what was `typed` before the app.
     """
 
     TITLE = "Tandem"
@@ -84,18 +87,23 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
     def __init__(
         self,
         session: Session,
+        opening: asyncio.Future[NewWorktree | None],
         prompt: str = "",
         *,
         images: Sequence[str] = (),
         picker: bool = False,
         board: bool = False,
-        worktree: NewWorktree | None = None,
+        folder: str | None = None,
+        typed: str = "",
     ) -> None:
         super().__init__(TerminalDriver, ansi_color=True)
         self.session = session
         session.ui = session.app = self
-        self._prompt, self._picker, self._worktree = prompt, picker, worktree
-        self._images, self._board = images, board
+        self._opening, self._picker, self._board = opening, picker, board
+        self._folder, self._typed = folder, typed
+        self._images = () if prompt else images
+        if prompt:
+            session.held.append(OutgoingMessage(prompt, f" {prompt}", images=images))
         self._quitting = False
         session.read_preferences()
         # This stays None in an app that runs without a terminal.
@@ -149,13 +157,33 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
             self, lambda _: self.composer.place_cursor()
         )
         self.app_resume_signal.subscribe(self, lambda _: self.action_redraw())
+        if self._folder:
+            self.drafts.restore(self._folder)
+        if self._images:
+            self.give_back("".join(f'"{path}" ' for path in self._images))
+        if self._typed:
+            self.composer.move_cursor(self.composer.document.end)
+            self.composer.type_text(self._typed)
+        self.session.changed()
+        if self._opening.done():  # The first frame then shows the thread.
+            self._show_thread()
+        else:
+            self.spawn(self._await_thread())
+
+    async def _await_thread(self) -> None:
+        await asyncio.wait([self._opening])  # Closing the app cancels this, but not the opening.
+        self._show_thread()
+
+    def _show_thread(self) -> None:
+        if self._opening.exception():
+            return self.exit()
         self.session.follow()
         if self.session.client.notice:
             self.note(self.session.client.notice, "warning")
         for problem in self.session.keys.problems:
             self.note(problem, "warning")
-        if self._worktree:
-            announce(self.session, self._worktree)
+        if worktree := self._opening.result():
+            announce(self.session, worktree)
         self.spawn(follow_board(self.session, self.notifier))
         self.spawn(self._begin())
 
@@ -173,15 +201,19 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
             await first_run.set_up(self.session)
         except SdkError as error:
             self.note(str(error), "error")
-        if self._prompt:
-            self.send(OutgoingMessage(self._prompt, f" {self._prompt}", images=self._images))
-        elif self._images:
-            self.give_back("".join(f'"{path}" ' for path in self._images))
+        await self.composer.submit_held(self.outbox.send_and_wait)
 
-    async def close(self) -> bool:
-        """Cleans up after the app has run. Returns True if the thread still exists."""
-        await self.drafts.close()
-        return await self.session.leave(self.session.thread, self.session.disposable)
+    def _once_open(self, action: Callable[[], object]) -> None:
+        """Runs an action that needs a thread, at once if there is one."""
+
+        async def later() -> None:
+            await self.session.opened.wait()
+            action()
+
+        if self.session.is_open:
+            action()
+        else:
+            self.spawn(later())
 
     # The methods from here to `copy` implement `Ui`, which documents them.
 
@@ -278,7 +310,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         self.activity.draw()
 
     def action_command(self, name: str, argument: str = "") -> None:
-        self.spawn(COMMANDS[name].run(self.session, argument))
+        self._once_open(lambda: self.spawn(COMMANDS[name].run(self.session, argument)))
 
     async def action_quit(self) -> None:
         async def ask_first() -> None:
@@ -299,13 +331,16 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
             if len(self.screen_stack) == 1:
                 await BoardScreen(self.session).run()
 
-        self.spawn(show())
+        self._once_open(lambda: self.spawn(show()))
 
     def action_redraw(self) -> None:
         self.refresh(layout=True)
 
     def action_plan_mode(self) -> None:
-        self.session.set_plan_mode(not self.session.plan_mode)
+        if self.session.held:  # They were written for the mode that is on.
+            self.flash("Plan mode can change once your message is sent")
+        else:
+            self.session.set_plan_mode(not self.session.plan_mode)
 
     def action_page(self, pages: int) -> None:
         self.transcript.page(pages)
@@ -317,7 +352,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         self.transcript.jump(by)
 
     def action_first_turn(self) -> None:
-        self.spawn(self.transcript.to_first_turn())
+        self._once_open(lambda: self.spawn(self.transcript.to_first_turn()))
 
     def action_latest(self) -> None:
         self.transcript.to_end()
@@ -326,4 +361,4 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         self.transcript.toggle_folds()
 
     def action_find(self) -> None:
-        self.search_bar.open()
+        self._once_open(self.search_bar.open)

@@ -84,7 +84,10 @@ class Interrupts(Listener):
     def press(self) -> bool:
         """Takes the next stage of stopping. Returns False if nothing is left to stop."""
         session = self.session
-        busy = session.transcript.running or session.my_queue or session.unsent
+        if session.held:
+            session.take_back_held()
+            return True
+        busy = session.running or session.my_queue or session.unsent
         if not (session.connected and (busy or self._stopped or self._presses)):
             return False
         self._presses += 1
@@ -127,7 +130,7 @@ async def stop_everything(session: Session, _: str = "") -> None:
 
 async def confirm_quit(session: Session) -> bool:
     """Asks what should become of a turn of the person's that still runs. False means stay."""
-    running = session.transcript.running
+    running = session.running
     if not (session.connected and running and session.is_mine(running.sender)):
         return True
     queued = f", with {counted(len(session.my_queue), 'queued turn')}" if session.my_queue else ""

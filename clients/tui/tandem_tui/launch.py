@@ -1,4 +1,4 @@
-"""Runs the TUI once: connects, opens the thread, runs the app, and prints how to come back."""
+"""Runs the TUI once: runs the app while the thread opens, and then prints how to come back."""
 
 import asyncio
 import gc
@@ -9,13 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from typing import Any
 
 from tandem_protocol.methods.daemon import TrustSet
-from tandem_protocol.methods.worktrees import WorktreeCreate, WorktreeRemove
-from tandem_sdk import Client, SdkError
+from tandem_protocol.methods.worktrees import NewWorktree, WorktreeCreate, WorktreeRemove
+from tandem_sdk import Client, LiveThread, SdkError
 from tandem_sdk.display import counted, visible
 from tandem_sdk.lookup import find_thread, last_thread
 from tandem_sdk.rewind import undoable
@@ -67,17 +67,29 @@ async def launch(
     worktree: dict[str, Any] | None = None,
 ) -> int:
     """Runs the TUI until the person closes it, and returns the exit code."""
-    # The app and Textual load while the daemon starts, or reads a long thread from disk.
-    loading = asyncio.get_running_loop().run_in_executor(None, import_module, "tandem_tui.app")
-    probe = asyncio.get_running_loop().run_in_executor(None, ask_terminal, env)
-    async with Client(CLIENT_NAME, role="human", env=env, answers_questions=True) as client:
-        session = Session(client, env, choices)
-        cwd = os.path.realpath(choices.get("cwd", "."))  # noqa: ASYNC240
-        made = None
-        if last:
-            await session.open(await last_thread(client, cwd))
-        elif wanted:
-            await session.open(await find_thread(client, wanted))
+    loop = asyncio.get_running_loop()
+    loading = loop.run_in_executor(None, import_module, "tandem_tui.app")
+    probe = loop.run_in_executor(None, ask_terminal, env)
+    client = Client(CLIENT_NAME, role="human", env=env, answers_questions=True)
+    session = Session(client, env, choices)
+    cwd = os.path.realpath(choices.get("cwd", "."))  # noqa: ASYNC240
+    new_here = not (last or wanted or worktree)
+    connected = False
+    first: LiveThread | None = None
+
+    async def open_thread() -> NewWorktree | None:
+        nonlocal connected, first
+        # The daemon reads a thread or makes a worktree while the app loads. Starting a thread takes
+        # it no time, and would only keep this process from the first frame.
+        if new_here:
+            await session.drawn.wait()
+        await stack.enter_async_context(client)
+        connected, made = True, None
+        if last or wanted:
+            found = find_thread(client, wanted) if wanted else last_thread(client, cwd)
+            await session.open(await found)
+            if trust:
+                await client.call(TrustSet(cwd=session.cwd))
         else:
             if trust:  # This comes first, so that the thread starts with the project's config.
                 await client.call(TrustSet(cwd=cwd))
@@ -85,17 +97,27 @@ async def launch(
                 made = await client.call(WorktreeCreate(cwd=cwd, **worktree))
                 choices["cwd"] = made.worktree.cwd
             await session.open(None)
-        if trust and (last or wanted):
-            await client.call(TrustSet(cwd=session.cwd))
+        first = session.thread
+        return made
+
+    async with AsyncExitStack() as stack:
+        opening = asyncio.create_task(open_thread())
+        stack.callback(opening.cancel)
         await loading
         from tandem_tui.app import TandemApp
 
-        first = session.thread
-        app = TandemApp(session, prompt, images=images, picker=picker, board=board, worktree=made)
-        if typed := await probe:
-            app.call_later(app.composer.insert, typed)
+        app = TandemApp(
+            session,
+            opening,
+            prompt,
+            images=images,
+            picker=picker,
+            board=board,
+            folder=cwd if new_here else None,
+            typed=await probe,
+        )
         for number in (signal.SIGHUP, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, app.exit)
+            loop.add_signal_handler(number, app.exit)
         threading.Thread(target=_watch_for_hang_up, daemon=True).start()
         gc.freeze()
         gc.enable()
@@ -103,7 +125,11 @@ async def launch(
             with restored_title():
                 await app.run_async()
         finally:
-            kept = await app.close()
+            await app.drafts.close(cwd)
+        if not (connected or opening.done()):
+            return app.return_code or 0
+        made = await opening  # What the daemon has begun to make is finished, and then removed.
+        kept = await session.leave(session.thread, session.disposable)
         if made and session.thread is first and not kept:
             with suppress(SdkError):  # The daemon refuses if the worktree holds any work.
                 await client.connection.call(WorktreeRemove(name=made.worktree.name))

@@ -27,12 +27,16 @@ class PlanMode(Listener):
     def __init__(self, session: Session) -> None:
         self.session = session
         self._asking: Worker[None] | None = None
+        self._first = True
 
     def thread_opened(self) -> None:
         self._withdraw()
         history = self.session.transcript.history
-        self.session.set_plan_mode(bool(history) and self._is_my_plan(history[-1]))
-        if self.session.plan_mode:
+        planned = bool(history) and self._is_my_plan(history[-1])
+        # The person may have turned plan mode on while the first thread was opening.
+        self.session.set_plan_mode(planned or (self._first and self.session.plan_mode))
+        self._first = False
+        if planned:
             self._offer(history[-1])
 
     def thread_event(self, event: Event) -> None:

@@ -151,6 +151,7 @@ class Session:
     """Follows one thread at a time, and passes its events on to the listeners.
 
     `choices` holds the command line's settings, which apply to every thread that is started here.
+    The app draws before the first thread is open, and `thread` is not set until then.
     """
 
     thread: LiveThread
@@ -163,7 +164,9 @@ class Session:
         self.listeners: list[Listener] = []
         # Work that the first frame does not need waits for this event.
         self.drawn = asyncio.Event()
-        self.connected = True
+        # Work that needs a thread waits for this one.
+        self.opened = asyncio.Event()
+        self.connected = False
         # A thread that was started here is deleted if it is left unused.
         self.disposable = False
         # Each subagent that is being followed has a session of its own, found by its thread id.
@@ -178,6 +181,9 @@ class Session:
         self.vim = False
         # The daemon has not yet acknowledged these messages, so they are saved with the draft.
         self.unsent: list[OutgoingMessage] = []
+        # These messages and commands were submitted before the thread was open, or behind others
+        # that were. They run in order, once the questions of a first run are answered.
+        self.held: list[OutgoingMessage] = []
         # This is the id of the queued turn whose message is in the composer.
         self.editing: str | None = None
         self.bridge = Bridge()
@@ -197,8 +203,20 @@ class Session:
         return self.transcript.settings.cwd
 
     @property
+    def is_open(self) -> bool:
+        return self.opened.is_set()
+
+    @property
+    def running(self) -> Turn | None:
+        return self.transcript.running if self.is_open else None
+
+    @property
+    def queue(self) -> Sequence[Turn]:
+        return self.transcript.queue if self.is_open else []
+
+    @property
     def my_queue(self) -> list[Turn]:
-        return [turn for turn in self.transcript.queue if self.is_mine(turn.sender)]
+        return [turn for turn in self.queue if self.is_mine(turn.sender)]
 
     @property
     def editable_queue(self) -> list[Turn]:
@@ -258,6 +276,12 @@ class Session:
         self.plan_mode = on
         self.changed()
 
+    def take_back_held(self) -> None:
+        """Returns the held lines to the composer."""
+        self.ui.give_back("\n".join(each.text for each in self.held))
+        self.held.clear()
+        self.changed()
+
     def interrupt(self) -> None:
         """Stops the running turn, if there is one."""
         if turn := self.transcript.running:
@@ -288,6 +312,7 @@ class Session:
     def follow(self) -> None:
         """Announces the current thread to the listeners, and starts passing its events on."""
         self.connected = True
+        self.opened.set()
         for listener in self.listeners:
             listener.thread_opened()
         self.app.run_worker(self._pass_events(self.thread), group="thread", exclusive=True)

@@ -120,10 +120,11 @@ class Activity(Label, Listener):
         self.draw()
 
     def draw(self) -> None:
-        session, transcript = self.session, self.session.transcript
-        turn = transcript.running if session.connected else None
-        waiting = bool(transcript.approvals or transcript.thread.status.active_flags)
-        working = turn is not None and not waiting
+        session = self.session
+        turn = session.running if session.connected else None
+        working = turn is not None and not (
+            session.transcript.approvals or session.transcript.thread.status.active_flags
+        )
         # No timer runs while there is nothing to count.
         if working and not self._ticker:
             self._ticker = self.set_interval(TICK_S, self.draw)
@@ -137,7 +138,11 @@ class Activity(Label, Listener):
             groups = [[(self.flashed, ACCENT)]]
         elif turn and working:
             groups += [self._progress(turn), hints(*self._keys(turn))]
-        elif turn and not transcript.approvals and (holder := transcript.thread.lease):
+        elif (
+            turn
+            and not session.transcript.approvals
+            and (holder := session.transcript.thread.lease)
+        ):
             asked = f"Waiting for approval by {session.name(holder)}"
             groups += [[(asked, WARN)], hints(("/lease", "take over"))]
         elif not turn and self._composer.marker_at(self._composer.cursor_location, edges=True):
@@ -236,6 +241,7 @@ class Status(Label, Listener):
 
     async def _poll(self) -> None:
         await self.session.drawn.wait()
+        await self.session.opened.wait()
         session = self.session
         with suppress(SdkError):
             # `client.call` would start a daemon that was stopped on purpose.
@@ -259,6 +265,8 @@ class Status(Label, Listener):
 
         If the others still do not fit, the last of them move to a second row.
         """
+        if not self.session.is_open:
+            return self.show([Line(("Connecting…", DIM))])
         rows: list[list[Part]] = [[]]
         room = width = self.size.width or self.app.size.width
         facts = [(one_line(text)[:MAX_FACT_CHARS], style) for text, style in self._facts() if text]

@@ -140,12 +140,14 @@ class Completions(Menu[str]):
         self._offer()
 
     async def _list_files(self) -> None:
+        await self.session.opened.wait()
         files = await asyncio.to_thread(project_files, self.session.cwd)
         self._files = [path for path in files if visible(path) == path and "\n" not in path]
         self._offer()
 
     async def list_commands(self) -> None:
         session = self.session
+        await session.opened.wait()
         with suppress(SdkError):
             request = CommandList(cwd=session.cwd, thread_id=session.thread.id)
             found = (await session.client.connection.call(request)).data
@@ -164,6 +166,7 @@ class Completions(Menu[str]):
 
     async def _list_skills(self) -> None:
         session = self.session
+        await session.opened.wait()
         with suppress(SdkError):
             found = (await session.client.connection.call(ExtensionList(cwd=session.cwd))).data
             usable = (each for each in found if each.on and SKILL.fullmatch(f"${each.name}"))

@@ -94,6 +94,10 @@ class DraftArea(TextArea):
         self.load_text(self.pastes.fold(text))
         self.move_cursor(self.document.end)
 
+    def give_back(self, text: str) -> None:
+        """Puts text ahead of whatever has been typed since."""
+        self.insert(self.pastes.fold(text) + ("\n" if self.text else ""), (0, 0))
+
     def marker_at(self, location: Location, *, edges: bool) -> tuple[Location, Location] | None:
         row, column = location
         for start, end in self.pastes.markers(self.document[row]):

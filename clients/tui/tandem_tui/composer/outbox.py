@@ -54,6 +54,10 @@ class Outbox:
         self.session.unsent.append(outgoing)
         self.session.ui.spawn(self._deliver(self.session.thread, outgoing))
 
+    async def send_and_wait(self, outgoing: OutgoingMessage) -> None:
+        self.session.unsent.append(outgoing)
+        await self._deliver(self.session.thread, outgoing)
+
     async def _deliver(self, thread: LiveThread, outgoing: OutgoingMessage) -> None:
         self.session.changed()
         try:
@@ -114,9 +118,8 @@ class QueueView(Label, Listener):
 
     def draw(self) -> None:
         session, editing = self.session, self.session.editing
-        queue = session.transcript.queue
         # On an idle thread the first turn is about to start, and would only flicker here.
-        queue = queue if session.transcript.running or len(queue) > 1 else []
+        queue = session.queue if session.running or len(session.queue) > 1 else []
         lines = []
         for number, turn in enumerate(queue[:SHOWN_TURNS], 1):
             who = session.name(turn.sender), ACCENT if session.is_mine(turn.sender) else OTHER
@@ -141,9 +144,8 @@ class QueueView(Label, Listener):
             tasks = "; ".join(turn_preview(turn) for turn in included)
             label = f"Your next turn includes {counted(len(included), 'task')}  "
             lines.append(Line((label, OTHER), tasks, clip=True))
-        if not session.connected:
-            for outgoing in self.session.unsent[:SHOWN_TURNS]:
-                lines.append(
-                    Line(("sending  ", DIM), one_line(outgoing.text[:PREVIEW_CHARS]), clip=True)
-                )
+        waiting = session.held if session.connected else [*session.unsent, *session.held]
+        for outgoing in waiting[:SHOWN_TURNS]:
+            preview = one_line(outgoing.text[:PREVIEW_CHARS])
+            lines.append(Line(("sending  ", DIM), preview, clip=True))
         self.show(lines)

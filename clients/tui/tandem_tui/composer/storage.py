@@ -16,7 +16,7 @@ from tandem_protocol.files import write_atomically
 from tandem_protocol.home import Home
 from tandem_sdk import Event
 from tandem_tui.composer.draft_area import DraftArea
-from tandem_tui.session import Listener, Session
+from tandem_tui.session import Listener, OutgoingMessage, Session
 
 HISTORY_ENTRIES = 1000
 MAX_ENTRY_CHARS = 20_000
@@ -97,14 +97,26 @@ class DraftSaver(Listener):
         self._saved: str | None = ""
         self._timer: Timer | None = None
 
+    def restore(self, key: str) -> None:
+        """Puts the draft that is saved under the key ahead of what has been typed."""
+        self._key = key
+        self._saved = self._disk.submit(self._store.read, key).result()
+        if not self._composer.text:
+            self._composer.replace_draft(self._saved)
+        elif self._saved:
+            self._composer.give_back(self._saved)
+
     def thread_opened(self) -> None:
-        self.save()
         session = self.session
         # An unused thread is deleted, so its draft is kept for the folder's next new one.
         unused = session.disposable and not session.transcript.turns
-        self._key = session.cwd if unused else session.thread.id
-        self._saved = self._disk.submit(self._store.read, self._key).result()
-        self._composer.replace_draft(self._saved)
+        key = session.cwd if unused else session.thread.id
+        if key == self._key:
+            return
+        if self._key:
+            self._write(self._text(session.unsent))  # Held messages go on to the next thread.
+            self._composer.replace_draft("")
+        self.restore(key)
 
     def thread_event(self, event: Event) -> None:
         if isinstance(event, TurnQueued) and self._key != event.thread_id:
@@ -117,13 +129,23 @@ class DraftSaver(Listener):
 
     def save(self) -> None:
         self._timer = None
-        texts = [*(outgoing.text for outgoing in self.session.unsent), self._composer.draft]
-        self._write("\n\n".join(filter(None, texts)))
+        self._write(self._text([*self.session.unsent, *self.session.held]))
 
-    async def close(self) -> None:
-        """Saves the draft, and waits until it is on disk."""
-        self.save()
+    async def close(self, folder: str) -> None:
+        """Saves the draft, and waits until it is on disk.
+
+        If its thread never opened, it joins the draft of the folder's next new thread.
+        """
+        text = self._text([*self.session.unsent, *self.session.held])
+        if not self._key:
+            self._key, self._saved = folder, self._disk.submit(self._store.read, folder).result()
+            text = "\n\n".join(filter(None, dict.fromkeys([self._saved, text])))
+        self._write(text)
         await asyncio.to_thread(self._disk.shutdown)
+
+    def _text(self, waiting: list[OutgoingMessage]) -> str:
+        texts = [*(outgoing.text for outgoing in waiting), self._composer.draft]
+        return "\n\n".join(filter(None, texts))
 
     def _write(self, text: str) -> None:
         if self._key and text != self._saved:

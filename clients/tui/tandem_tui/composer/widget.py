@@ -1,7 +1,7 @@
 """The composer widget, and what each key does in it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from textual import events
 from textual.actions import SkipAction
@@ -12,14 +12,14 @@ from tandem_protocol.events import TurnChanged
 from tandem_protocol.turns import Turn
 from tandem_sdk import CaughtUp, Disconnected, Event
 from tandem_tui.composer.clipboard import read_clipboard
-from tandem_tui.composer.completions import Completions
+from tandem_tui.composer.completions import COMMAND, Completions, matching_commands
 from tandem_tui.composer.draft_area import ReadlineArea
 from tandem_tui.composer.outbox import is_shell
 from tandem_tui.composer.storage import InputHistory
 from tandem_tui.composer.vim import Vim
 from tandem_tui.dialogs import edit_in_terminal, pick
 from tandem_tui.interrupts import Interrupts
-from tandem_tui.session import Delivery, Listener, OutgoingMessage, Session
+from tandem_tui.session import Delivery, Listener, OutgoingMessage, Session, report_errors
 from tandem_tui.slash import command_name
 from tandem_tui.slash.table import find_command, no_such_command
 from tandem_tui.text.lines import ACCENT, BOLD, OTHER, POINTER, WARN, Line
@@ -74,10 +74,6 @@ class Composer(ReadlineArea, Listener):
     def session_changed(self) -> None:
         self.draw_sign()
 
-    def give_back(self, text: str) -> None:
-        """Puts text ahead of whatever has been typed since."""
-        self.insert(self.pastes.fold(text) + ("\n" if self.text else ""), (0, 0))
-
     def edit_queued(self, turn: Turn) -> None:
         self.sent.add(self.draft)
         self.replace_draft(typed_text(turn))
@@ -106,6 +102,11 @@ class Composer(ReadlineArea, Listener):
     @property
     def _in_normal_mode(self) -> bool:
         return self.session.vim and self._vim.normal
+
+    @property
+    def _holds(self) -> bool:
+        """Returns True if a line that is submitted now has to wait its turn."""
+        return not self.session.is_open or bool(self.session.held)
 
     async def press(self, event: events.Key) -> None:
         actions = self.session.keys.actions(event.key)
@@ -177,7 +178,10 @@ class Composer(ReadlineArea, Listener):
         self._complete()
         completions = self.completions
         row, column = self.cursor_location
-        if completions.current and completions.current.value.strip() != completions.word:
+        # The best fit is not known until the daemon has listed its commands.
+        unsure = self._holds and completions.word.startswith("/") and not completions.index
+        entry = None if unsure else completions.current
+        if entry and entry.value.strip() != completions.word:
             runs = completions.word.startswith("/")
             self._accept_completion()
             if not runs:
@@ -189,12 +193,13 @@ class Composer(ReadlineArea, Listener):
 
     def action_queue(self) -> None:
         # An idle Tab is more often a try at completion than a wish to send.
-        busy = self.session.transcript.running or self.session.unsent or self.session.my_queue
-        if "tab" not in self.session.keys.keys["queue"] or (busy and self.text):
+        session = self.session
+        busy = session.running or session.unsent or session.held or session.my_queue
+        if "tab" not in session.keys.keys["queue"] or (busy and self.text):
             self.action_enter("queue")
 
     def action_preempt(self) -> None:
-        if not self.session.transcript.running:
+        if not self.session.running:
             raise SkipAction
         self.action_submit("preempt")
 
@@ -211,18 +216,46 @@ class Composer(ReadlineArea, Listener):
         if name and self.completions.is_custom(name):
             name = None  # It is sent as a message, which the daemon expands.
         command = None if name is None else find_command(name)
-        if name is not None and not command:
+        quits = command is find_command("quit")
+        holds = self._holds and not editing and not quits
+        if name is not None and not command and not holds:
             session.ui.spawn(self._submit_if_custom(name, typed, delivery))
             return
         self._vim.insert_mode()
         self.sent.add(text)
         self.replace_draft("")
         self.session.editing = None
-        if name is None or not command:
+        if holds:
+            session.held.append(OutgoingMessage(text, typed, delivery))
+            session.changed()
+        elif name is None or not command:
             session.ui.send(OutgoingMessage(text, typed, delivery, editing))
         else:
             self._view.to_end()
             session.ui.spawn(command.run(session, text[len(name) + 1 :].strip()))
+
+    async def submit_held(self, send: Callable[[OutgoingMessage], Awaitable[None]]) -> None:
+        """Sends or runs each held line, and lets it finish before the next one starts."""
+        session, completions = self.session, self.completions
+        if any(command_name(line.typed) is not None for line in session.held):
+            await completions.list_commands()
+        while session.held:
+            line = session.held.pop(0)
+            session.changed()
+            if COMMAND.fullmatch(line.typed) and (
+                fits := matching_commands(line.typed[1:], completions.custom)
+            ):
+                line.text = line.typed = fits[0].value
+            name = command_name(line.typed)
+            if name is None or completions.is_custom(name):
+                await send(line)
+            elif command := find_command(name):
+                work = command.run(session, line.text[len(name) + 1 :].strip())
+                await report_errors(work, lambda text: session.ui.note(text, "error"))
+            else:  # The lines behind it may depend on it, so they come back too.
+                session.held.insert(0, line)
+                session.take_back_held()
+                session.ui.flash(no_such_command(name))
 
     async def _submit_if_custom(self, name: str, typed: str, delivery: Delivery) -> None:
         """Lists the custom commands again, and sends the line if it calls one.
@@ -247,7 +280,7 @@ class Composer(ReadlineArea, Listener):
     def action_complete(self) -> None:
         if self._accept_completion() or self._focus_question():
             return
-        if self.session.transcript.running or not self.unfold():
+        if self.session.running or not self.unfold():
             raise SkipAction
 
     def action_escape(self) -> None:
@@ -262,7 +295,9 @@ class Composer(ReadlineArea, Listener):
             return
         elif not self._view.at_end:
             self._view.to_end()
-        elif not self.text and session.transcript.history and self._confirmed(rewinds):
+        elif self.text or not (session.is_open and session.transcript.history):
+            return
+        elif self._confirmed(rewinds):
             self.app.call_next(self.app.run_action, "command('rewind')")
 
     def action_vertical(self, by: int) -> None:
@@ -305,7 +340,7 @@ class Composer(ReadlineArea, Listener):
 
     async def action_cancel(self) -> None:
         # A turn that waits for an answer does no harm, and the draft is in the way of answering.
-        clears_first = self.text and self.session.transcript.approvals
+        clears_first = self.text and self.session.is_open and self.session.transcript.approvals
         if self.selected_text:
             self.session.ui.copy(self.pastes.expand(self.selected_text))
         elif not clears_first and self._interrupts.press():

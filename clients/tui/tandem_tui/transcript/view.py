@@ -47,9 +47,13 @@ class TranscriptView(Scroller, Listener):
         self._reordered = False
         self._frame: Timer | None = None
         self._typing_until = 0.0
+        # These notes came before the first thread, and join its outline.
+        self._early: list[Block] = []
 
     def thread_opened(self) -> None:
         self.outline = Outline(self.session, pinned_plan=True)
+        while self._early:
+            self.outline.add(self._early.pop(0))
         self.top = None
         self.reorder()
         self.call_after_refresh(self.on_scroller_moved)
@@ -76,8 +80,12 @@ class TranscriptView(Scroller, Listener):
         self._draw()
 
     def add(self, block: Block) -> None:
-        self.outline.add(block)
-        self.reorder()
+        if self.session.is_open:
+            self.outline.add(block)
+            self.reorder()
+        else:
+            self._early.append(block)
+            self.set_blocks([*self._early])
 
     def reorder(self) -> None:
         self._reordered = False
@@ -134,7 +142,7 @@ class TranscriptView(Scroller, Listener):
         self.to_start()
 
     def on_scroller_moved(self) -> None:
-        if self.at_start and self.session.thread.older_cursor:
+        if self.at_start and self.session.is_open and self.session.thread.older_cursor:
             self.session.ui.spawn(self.session.load_older())
 
     def gather_rows(self) -> None:
