@@ -186,9 +186,11 @@ class DiffViewer(Pager, inherit_bindings=False):
             self.call_after_refresh(self._start_at, was_at)
 
     def _start_at(self, hunk: int | None) -> None:
+        if self.text.cursor is not None:  # A key or a search has moved it before this frame.
+            return
         if hunk is not None:
             self._go_to_hunk(self.hunks[min(hunk, len(self.hunks) - 1)])
-        elif self.text.cursor is None:
+        else:
             self.text.cursor = self._first_change(self.hunks[0])
             self.text.refresh()
 
