@@ -39,6 +39,7 @@ from tandem_tui.status import Activity, Banner, Status
 from tandem_tui.subagents import Subagents
 from tandem_tui.terminal import Notifier, TerminalTitle
 from tandem_tui.text.lines import Block
+from tandem_tui.text.markdown import load_parser
 from tandem_tui.transcript.turns import note
 from tandem_tui.transcript.view import SearchBar, TranscriptView
 from tandem_tui.widgets.scroller import Scroller
@@ -159,8 +160,8 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         self.app_resume_signal.subscribe(self, lambda _: self.action_redraw())
         if self._folder:
             self.drafts.restore(self._folder)
-        if self._images:
-            self.give_back("".join(f'"{path}" ' for path in self._images))
+        if not self._picker:
+            self._name_images()
         if self._typed:
             self.composer.move_cursor(self.composer.document.end)
             self.composer.type_text(self._typed)
@@ -198,10 +199,16 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         try:
             if self._picker:
                 await COMMANDS["resume"].run(self.session, "")
+                self._name_images()  # Each thread has a draft of its own.
             await first_run.set_up(self.session)
         except SdkError as error:
             self.note(str(error), "error")
         await self.composer.submit_held(self.outbox.send_and_wait)
+        await asyncio.to_thread(load_parser)
+
+    def _name_images(self) -> None:
+        if self._images:
+            self.give_back("".join(f'"{path}" ' for path in self._images))
 
     def _once_open(self, action: Callable[[], object]) -> None:
         """Runs an action that needs a thread, at once if there is one."""

@@ -79,9 +79,9 @@ async def launch(
 
     async def open_thread() -> NewWorktree | None:
         nonlocal connected, first
-        # The daemon reads a thread or makes a worktree while the app loads. Starting a thread takes
-        # it no time, and would only keep this process from the first frame.
-        if new_here:
+        # The daemon reads a thread or makes a worktree while the app loads. A thread that is
+        # merely to be typed in can wait, and connecting would delay the first frame.
+        if new_here and not prompt:
             await session.drawn.wait()
         await stack.enter_async_context(client)
         connected, made = True, None

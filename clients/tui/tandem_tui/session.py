@@ -155,6 +155,7 @@ class Session:
     """
 
     thread: LiveThread
+    bridge: Bridge
     # The app sets these two. `app` is for what Textual itself offers, such as screens and timers.
     ui: Ui
     app: "App[Any]"
@@ -186,7 +187,6 @@ class Session:
         self.held: list[OutgoingMessage] = []
         # This is the id of the queued turn whose message is in the composer.
         self.editing: str | None = None
-        self.bridge = Bridge()
         # These are the rows of all projects' threads, by id.
         self.board: dict[str, BoardRow] = {}
         # These are the proposals of the whole thread, also of turns that are not loaded.

@@ -112,6 +112,11 @@ def _parser() -> "MarkdownIt":
     return MarkdownIt("js-default").disable("reference")
 
 
+def load_parser() -> None:
+    """Loads the parser now, so that the first answer need not wait for it."""
+    _parser()
+
+
 def code_blocks(text: str) -> list[str]:
     return [t.content.removesuffix("\n") for t in _parser().parse(text) if t.tag == "code"]
 

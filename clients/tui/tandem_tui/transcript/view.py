@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 from typing import ClassVar
 
-from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.strip import Strip
@@ -200,10 +199,9 @@ class SearchBar(Horizontal):
         self._search: Search | None = None
         self.display = False
 
-    def compose(self) -> ComposeResult:
-        yield from (Label(Line(("Find", ACCENT + BOLD)), id="name"), self._field, self._keys)
-
     def open(self) -> None:
+        if not self.children:  # Styling these would delay the first frame.
+            self.mount(Label(Line(("Find", ACCENT + BOLD)), id="name"), self._field, self._keys)
         if self.display:
             self.action_step(True)
         self.display = True
