@@ -1,5 +1,6 @@
 """What all messages have in common."""
 
+from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict
@@ -19,7 +20,7 @@ class Wire(BaseModel):
     """Snake case in Python, camel case in JSON. Unknown fields are ignored."""
 
     model_config = ConfigDict(
-        alias_generator=to_camel,
+        alias_generator=cache(to_camel),  # Many models have fields of the same name.
         validate_by_name=True,
         serialize_by_alias=True,
         defer_build=True,

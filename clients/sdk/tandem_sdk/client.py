@@ -107,7 +107,7 @@ class Client:
         self._address = Address(self.home, env, role, url, token)
         self._start_daemon = start_daemon
         self._reconnect = reconnect
-        self._capabilities = Capabilities(answers_questions=answers_questions)
+        self._answers_questions = answers_questions
         # An agent sends no environment, unless it is a bridge whose tasks use its provider's key.
         self._sends_env = role != "agent" or lends_keys
         self._threads: dict[str, LiveThread] = {}
@@ -237,7 +237,7 @@ class Client:
         connection = Connection(await address.open(start=start), self._route, self._serve_tool)
         hello = Initialize(
             client_info=ClientInfo(name=self.name, version=VERSION),
-            capabilities=self._capabilities,
+            capabilities=Capabilities(answers_questions=self._answers_questions),
             client_id=self.client_id,
             env=sendable(address.env) if self._sends_env else None,
         )

@@ -4,12 +4,9 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import orjson
-from websockets.asyncio.client import ClientConnection
-from websockets.exceptions import ConnectionClosed
-from websockets.frames import CloseCode
 
 from tandem_protocol.approvals import APPROVAL_REQUESTS, ApprovalRequest
 from tandem_protocol.base import Request, ResultT, Returns, Wire
@@ -17,6 +14,10 @@ from tandem_protocol.client_tools import ToolCallAnswer, ToolCallRequest, ToolTe
 from tandem_protocol.errors import ErrorCode
 from tandem_protocol.events import NOTIFICATIONS, Notification
 from tandem_sdk.errors import ConnectionLost, RpcError
+from tandem_sdk.transport import MESSAGE_TOO_BIG
+
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection
 
 Json = dict[str, Any]
 Listener = Callable[[Notification | ApprovalRequest], None]
@@ -37,7 +38,7 @@ class Connection:
     """One open socket. It ends when the socket closes, and `Client` then makes another."""
 
     def __init__(
-        self, socket: ClientConnection, listener: Listener, serve_tool: ToolServer
+        self, socket: "ClientConnection", listener: Listener, serve_tool: ToolServer
     ) -> None:
         self.socket = socket
         self._serve_tool = serve_tool
@@ -80,7 +81,7 @@ class Connection:
             return await reply
         except ConnectionLost as error:
             await self.closed()
-            too_big = self.socket.close_code == CloseCode.MESSAGE_TOO_BIG
+            too_big = self.socket.close_code == MESSAGE_TOO_BIG
             if too_big and len(frame) == self._largest_sent:
                 raise RpcError(
                     ErrorCode.LIMIT,
@@ -98,6 +99,8 @@ class Connection:
         await self._write(_encode(message))
 
     async def _write(self, frame: bytes) -> None:
+        from websockets.exceptions import ConnectionClosed
+
         self._largest_sent = max(self._largest_sent, len(frame))
         try:
             await self.socket.send(frame, text=True)
@@ -105,6 +108,8 @@ class Connection:
             raise self._lost() from error
 
     async def _read(self) -> None:
+        from websockets.exceptions import ConnectionClosed
+
         try:
             with suppress(ConnectionClosed):
                 while True:

@@ -5,10 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
-
-from websockets.asyncio.client import ClientConnection, connect, unix_connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from typing import TYPE_CHECKING, Any
 
 from tandem_protocol.base import ROLE_HEADER
 from tandem_protocol.home import Home
@@ -16,7 +13,12 @@ from tandem_protocol.vocabulary import Role
 from tandem_sdk import local
 from tandem_sdk.errors import ConnectionLost, Unauthorized
 
+# The library loads with the first connection, so that the TUI's first frame does not wait for it.
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection
+
 GOING_AWAY = 1001
+MESSAGE_TOO_BIG = 1009
 
 
 def sendable(env: Mapping[str, str]) -> dict[str, str]:
@@ -41,7 +43,9 @@ class Address:
     url: str | None = None
     token: str | None = field(default=None, repr=False)
 
-    async def open(self, *, start: bool) -> ClientConnection:
+    async def open(self, *, start: bool) -> "ClientConnection":
+        from websockets.exceptions import InvalidStatus, WebSocketException
+
         try:
             if not self.url:
                 # A daemon that is stopping hangs up, and the second try starts the next. One whose
@@ -56,7 +60,9 @@ class Address:
                 f"Cannot reach the daemon: {error}. Its log is {self.home.log}."
             ) from error
 
-    async def _handshake(self, start: bool) -> ClientConnection:
+    async def _handshake(self, start: bool) -> "ClientConnection":
+        from websockets.asyncio.client import connect, unix_connect
+
         if self.url:
             return await connect(self.url, proxy=None, **self._options())
         link = local.dial(self.home.socket)
