@@ -5,7 +5,7 @@ import zlib
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from tandem_protocol.approvals import Decision
 from tandem_protocol.bridges import Binding, Rights
@@ -696,7 +696,9 @@ Record = ThreadRecord | TurnRecord
 @cache
 def record_parser() -> TypeAdapter[Record]:
     """Builds the parser of all record types on first use, since that takes a while."""
-    return TypeAdapter(Annotated[Record, Field(discriminator="type")])
+    # Cached values, which are mostly ids, would outlive their records and pin memory.
+    config = ConfigDict(cache_strings="keys")
+    return TypeAdapter(Annotated[Record, Field(discriminator="type")], config=config)
 
 
 def encode(record: Record) -> bytes:
