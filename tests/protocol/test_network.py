@@ -128,6 +128,19 @@ async def test_a_turn_follows_its_senders_proxy_and_certificates(
     assert proxy.tunnelled == {"model.corp.invalid:443", "mcp.corp.invalid:443"}
 
 
+@pytest.mark.executed
+async def test_a_daemon_keeps_trusting_the_certificates_that_it_was_started_with(
+    tandem, model, project, proxy, authority
+):
+    await tandem.client(env={"SSL_CERT_FILE": str(authority / "ca.pem")})
+    config, far = tandem.home.config, await proxy.publish("model", model.origin)
+    config.write_text(config.read_text().replace(model.origin, far))
+
+    thread = await (await tandem.client(env=proxy.env)).start_thread(project)
+
+    assert (await thread.run("Hello")).status == "completed"
+
+
 async def test_the_bridge_follows_them_too(tandem, bridge, hub, planner, proxy):  # noqa: F811
     flags = ("--allow-all", "--hub", await proxy.publish("hub", hub.url))
     wrong = {"https_proxy": proxy.env["https_proxy"].replace("word", "wrong")}
