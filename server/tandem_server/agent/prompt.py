@@ -13,7 +13,7 @@ from tandem_server.core.conversation import Entry, Message, Prompt, ToolSpec
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.state import ThreadState
-from tandem_server.models.request import encode_request
+from tandem_server.models.request import HistoryEncoder, encode_request
 
 BASE_INSTRUCTIONS = """\
 You are Tandem, a coding agent working in a person's project through tools. People, scripts and \
@@ -102,9 +102,11 @@ def request_history(state: ThreadState, record: r.ModelRequested) -> list[Entry]
     return history
 
 
-def request_body(state: ThreadState, record: r.ModelRequested) -> bytes:
+def request_body(
+    state: ThreadState, record: r.ModelRequested, encoder: HistoryEncoder | None = None
+) -> bytes:
     """Returns the bytes that are sent. `state` is as for `request_history`."""
     history = request_history(state, record)
     base = state.prompts[record.prompt]
     prompt = Prompt(base.instructions, base.tools, history, state.header.cache_key)
-    return encode_request(record.choice, prompt)
+    return encode_request(record.choice, prompt, encoder)

@@ -52,7 +52,7 @@ def record_request(
         summary_request=summary_request,
         summary_tokens=summary_tokens,
     )
-    body = request_body(turn.ledger.state, record)
+    body = request_body(turn.ledger.state, record, turn.encoder)
     record.sha256 = hashlib.sha256(body).hexdigest()
     turn.ledger.record(record)
     return body

@@ -19,6 +19,7 @@ from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Catalog, Target
 from tandem_server.models.client import ModelClient
 from tandem_server.models.prompt_meter import PromptMeter
+from tandem_server.models.request import HistoryEncoder
 from tandem_server.policy.grants import grants_in
 from tandem_server.policy.rule_files import has_lapsed
 from tandem_server.policy.rules import Ruling, judge
@@ -102,6 +103,7 @@ class Turn:
         # The models that the turn has used or found unusable, each with its provider.
         self.tried_models: list[tuple[str, str]] = []
         self.prompt_meter = PromptMeter()
+        self.encoder = HistoryEncoder()
 
     @property
     def request(self) -> r.TurnQueued:

@@ -120,7 +120,7 @@ def instructions_and_tools(prompt: Prompt) -> Json:
     if prompt.instructions:
         fields["messages"] = [{"role": "system", "content": prompt.instructions}]
     if prompt.tools:
-        fields["tools"] = [{"type": "function", "function": dict(tool)} for tool in prompt.tools]
+        fields["tools"] = [{"type": "function", "function": vars(tool)} for tool in prompt.tools]
     return fields
 
 

@@ -11,6 +11,7 @@ from operator import attrgetter
 import orjson
 
 from tandem_server.core.conversation import (
+    Entry,
     Exchange,
     Image,
     Message,
@@ -50,13 +51,18 @@ _ILLEGAL = b""
 _identity = attrgetter("provider", "wire_api", "model")
 
 
-def encode_request(choice: ModelChoice, prompt: Prompt) -> bytes:
-    """Returns the body of a request. Each history entry is encoded once, and then cached."""
+def encode_request(
+    choice: ModelChoice, prompt: Prompt, encoder: "HistoryEncoder | None" = None
+) -> bytes:
+    """Returns the body of a request. Each history entry is encoded once, and then cached.
+
+    Passing the `encoder` of the request before saves time, and changes no byte.
+    """
     wire = WIRES[choice.wire_api]
     head = wire.add_extra(request_head(choice, prompt), choice.options.get("extra_body", {}))
     leading = [dumps(item) for item in head.pop(wire.history_key, [])]
     # The history is copied once, by the join.
-    items = leading + wire.arrange(*_history(wire, choice, prompt), choice)
+    items = leading + (encoder or HistoryEncoder()).encode(choice, prompt.history)
     items[0] = b'%s,"%s":[%s' % (dumps(head)[:-1], wire.history_key.encode(), items[0])
     items[-1] += b"]}"
     return b",".join(items)
@@ -75,36 +81,69 @@ def request_head(choice: ModelChoice, prompt: Prompt) -> Json:
     return head
 
 
-def _history(wire: WireFormat, choice: ModelChoice, prompt: Prompt) -> tuple[list[bytes], int]:
-    """Returns the encoded items of the history, and the index of the last reply among them."""
-    options = [choice.options.get(name) for name in ENTRY_OPTIONS]
-    shape = repr((choice.provider, choice.wire_api, choice.model, options))
-    # A reply must answer something: vendors refuse a history that starts or ends with the model.
-    go_on = dumps(wire.message(Message("(continue)")))
-    items: list[bytes] = []
-    call_ids, last_reply, answerable = CallIds(choice), 0, False
-    for entry in prompt.history:
+class HistoryEncoder:
+    """Encodes the histories of a series of requests.
+
+    A history that repeats the last one, as each step's does, costs only what it adds.
+    """
+
+    def __init__(self) -> None:
+        self._last: _EncodedHistory | None = None
+
+    def encode(self, choice: ModelChoice, history: Sequence[Entry]) -> list[bytes]:
+        """Returns the items of a request's history."""
+        last, history = self._last, list(history)
+        if not (last and last.choice == choice and last.entries == history[: len(last.entries)]):
+            last = self._last = _EncodedHistory(choice)
+        for entry in history[len(last.entries) :]:
+            last.add(entry)
+        return last.arranged()
+
+
+class _EncodedHistory:
+    """The entries of a history so far, and the items that they make for one choice of model."""
+
+    def __init__(self, choice: ModelChoice) -> None:
+        self.choice = choice
+        self.entries: list[Entry] = []
+        self._wire = WIRES[choice.wire_api]
+        options = [choice.options.get(name) for name in ENTRY_OPTIONS]
+        self._shape = repr((choice.provider, choice.wire_api, choice.model, options))
+        self._items: list[bytes] = []
+        self._call_ids = CallIds(choice)
+        # The index of the last reply among the items.
+        self._last_reply = 0
+        self._answerable = False
+
+    def add(self, entry: Entry) -> None:
+        wire, choice, shape = self._wire, self.choice, self._shape
         if isinstance(entry, Message):
             if (own := entry.encoded.get(shape)) is None:
                 own = entry.encoded[shape] = [_kept(wire.message(prepare_message(entry, choice)))]
-            items += own
-            answerable = True
-            continue
-        ids = call_ids.claim(entry)
-        # `dataclasses.replace(entry, origin=None)` shares the cache, so that is part of the key.
-        key = (shape, entry.origin is None, *ids)
-        if (own := entry.encoded.get(key)) is None:
-            prepared = prepare_exchange(entry, ids, choice)
-            own = [_kept(item) for each in prepared for item in wire.exchange(each, choice)]
-            entry.encoded[key] = own
-        if own:
-            if not answerable:
-                items.append(go_on)
-            last_reply, answerable = len(items), bool(ids)
-            items += own
-    if not answerable:
-        items.append(go_on)
-    return items, last_reply
+            self._answerable = True
+        else:
+            ids = self._call_ids.claim(entry)
+            # `replace(entry, origin=None)` shares the cache, so that is part of the key.
+            key = (shape, entry.origin is None, *ids)
+            if (own := entry.encoded.get(key)) is None:
+                prepared = prepare_exchange(entry, ids, choice)
+                own = [_kept(item) for each in prepared for item in wire.exchange(each, choice)]
+                entry.encoded[key] = own
+            if own:
+                self._items += self._cue()
+                self._last_reply, self._answerable = len(self._items), bool(ids)
+        self._items += own
+        self.entries.append(entry)
+
+    def arranged(self) -> list[bytes]:
+        return self._wire.arrange(self._items + self._cue(), self._last_reply, self.choice)
+
+    def _cue(self) -> list[bytes]:
+        """Returns a message for the next reply to answer, if it lacks one.
+
+        Vendors refuse a history that starts or ends with the model.
+        """
+        return [] if self._answerable else [dumps(self._wire.message(Message("(continue)")))]
 
 
 def _kept(item: object) -> bytes:

@@ -63,7 +63,7 @@ def head(choice: ModelChoice, prompt: Prompt) -> Json:
     if prompt.instructions:
         body["instructions"] = prompt.instructions
     if prompt.tools:
-        body["tools"] = [{"type": "function", **dict(t), "strict": False} for t in prompt.tools]
+        body["tools"] = [{"type": "function", **vars(t), "strict": False} for t in prompt.tools]
     effort = choice.effort or choice.options.get("default_effort")
     reasoning = {"effort": effort} if effort else {}
     if choice.options.get("reasons"):

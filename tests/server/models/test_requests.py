@@ -23,7 +23,7 @@ from tandem_server.core.conversation import (
     ToolCall,
     ToolResult,
 )
-from tandem_server.models.request import encode_request
+from tandem_server.models.request import HistoryEncoder, encode_request
 
 PATHS = {wire: path for path, wire in WIRE_APIS.items()}
 PNG = Image(media_type="image/png", base64="UElDVFVSRQ==")
@@ -211,10 +211,26 @@ def exchanges(draw):
     return Exchange(tuple(parts), tuple(draw(RESULTS) for part in parts if part.type == "call"))
 
 
+HISTORIES = st.lists(st.builds(Message, TEXTS, IMAGES) | exchanges(), max_size=6)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@given(HISTORIES, HISTORIES)
+def test_an_encoder_that_is_reused_gives_the_same_bytes(history, other):
+    encoder = HistoryEncoder()
+    growing = [history[:count] for count in range(len(history) + 1)]
+    for wire in PATHS:
+        for options in ({}, {"call_ids": "mistral"}):
+            choice = ModelChoice(provider="p", wire_api=wire, model="m", options=options)
+            for each in (history, *growing, history, other + history, history + other, history):
+                prompt = Prompt("Hi.", [], each, "k")
+                assert encode_request(choice, prompt, encoder) == encode_request(choice, prompt)
+
+
 @settings(
     derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
 )
-@given(st.lists(st.builds(Message, TEXTS, IMAGES) | exchanges(), max_size=6))
+@given(HISTORIES)
 def test_no_stored_history_is_unacceptable(history):
     for wire in PATHS:
         request = encoded(wire, history)
