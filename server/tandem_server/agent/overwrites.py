@@ -89,27 +89,26 @@ async def record_read(turn: Turn, action: Action, done: ToolOutput) -> None:
 async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[None]:
     """Takes what changes meanwhile for the thread's own work, unless another thread wrote it."""
     seen, versions = turn.ledger.state.seen_files, turn.services.versions
-    watched = {path: seen[path] for path in islice(reversed(seen), MAX_WATCHED if may_write else 0)}
+    watched = list(islice(reversed(seen), MAX_WATCHED if may_write else 0))[::-1]
     if not watched or not _is_followed(turn):
         yield
         return
-    before = await asyncio.to_thread(lambda: {path: versions.current(path) for path in watched})
 
-    def changed() -> dict[str, r.SeenFile]:
-        files = {}
-        for path, last in reversed(watched.items()):
-            now = versions.current(path)
-            if now != before[path] and versions.author(path, now) in (None, turn.thread_id):
-                versions.credit(path, now, turn.thread_id)
-                # A formatter that runs over someone else's change does not make it the thread's.
-                if before[path] in (last.version, last.own):
-                    files[path] = last.model_copy(update={"own": now})
-        return files
+    def current() -> list[str]:
+        return list(map(versions.current, watched))
 
+    before = await asyncio.to_thread(current)
     try:
         yield
     finally:
-        _record(turn, await asyncio.to_thread(changed))
+        files = {}
+        for path, was, now in zip(watched, before, await asyncio.to_thread(current), strict=True):
+            if now != was and versions.author(path, now) in (None, turn.thread_id):
+                versions.credit(path, now, turn.thread_id)
+                # A formatter that runs over someone else's change does not make it the thread's.
+                if was in ((last := seen[path]).version, last.own):
+                    files[path] = last.model_copy(update={"own": now})
+        _record(turn, files)
 
 
 def _is_followed(turn: Turn) -> bool:
