@@ -28,6 +28,10 @@ class SpanRecorder:
         self._processes: dict[Process, asyncio.Task[None]] = {}
         self._lock = asyncio.Lock()
 
+    @property
+    def has_processes(self) -> bool:
+        return any(process.alive for process in self._processes)
+
     async def open(self) -> None:
         """Opens a span. Call it ahead of anything but an edit tool that may change files."""
         self._in_call = True
@@ -40,7 +44,7 @@ class SpanRecorder:
                 self._warn_of_gaps(checkpoint)
 
     def follow(self, process: Process) -> None:
-        """Keeps the span open until the process and its leftovers end, or the turn does."""
+        """Keeps the span open until the process and its leftovers end, or until `aclose`."""
 
         async def close_at_exit() -> None:
             await process.wait_for_all()
@@ -90,8 +94,7 @@ class SpanRecorder:
 
     async def _close_if_idle(self) -> None:
         async with self._lock:
-            running = any(process.alive for process in self._processes)
-            if self._is_open and not (running or self._in_call):
+            if self._is_open and not (self.has_processes or self._in_call):
                 checkpoint = await self.tracker.snapshot()
                 self._record("after", checkpoint, self._ledger.note)
                 self._is_open = False

@@ -179,6 +179,7 @@ def _trees_differ(span: Span) -> bool:
 async def export(caller: Caller, request: TurnExport, thread: LiveThread) -> ExportedTurn:
     if not os.path.isabs(request.folder) or "\0" in request.folder:
         raise TandemError(f"{request.folder!r} is not an absolute path.")
+    await thread.runner.settle_files()
     history, turn = thread.state.history, _chosen(thread.state, request.turn_id)
     if not (root := turn.files.root):
         raise NotFound(f"Turn {turn.id} never ran. Choose another.")

@@ -130,6 +130,7 @@ async def files_of(thread: LiveThread, caller: Subscriber, turn: TurnState) -> T
     """Returns a turn's files, after finding out what it had done if a kill cut it short."""
     if turn.view.status == "inProgress":
         return turn.files
+    await thread.runner.settle_files()
     if turn.pending_edits:
         edits = await asyncio.to_thread(as_found, turn.pending_edits)
         thread.ledger.note(r.FilesEdited(turn=turn.id, edits=edits))

@@ -166,6 +166,7 @@ class LiveThread:
         self.closed = True
         await self.queue.aclose(reason)
         await self.terminals.aclose()
+        await self.runner.settle_files()
 
     def _announce(self, attached: list[Subscriber]) -> None:
         senders = [each.sender for each in attached]

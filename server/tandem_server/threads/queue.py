@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
-    """The stages of a turn, which the queue calls in this order. `runner.py` implements them."""
+    """The stages of a turn, which the queue calls. `runner.py` implements them."""
 
     async def prepare(self, request: r.TurnQueued, env: Mapping[str, str]) -> Setup: ...
 
@@ -32,7 +32,9 @@ class Runner(Protocol):
 
     async def run(self, turn: Turn) -> None: ...
 
-    async def finish(self, turn: Turn) -> None: ...
+    async def finish(self, turn: Turn, interrupted: bool) -> None: ...
+
+    async def settle_files(self) -> None: ...
 
 
 @dataclass
@@ -142,7 +144,7 @@ class TurnQueue:
             await asyncio.wait([job.work])
             if job.turn:
                 try:
-                    await self._runner.finish(job.turn)
+                    await self._runner.finish(job.turn, job.work.cancelled())
                 except Exception:  # The turn still has to end, and the queue to go on.
                     log.exception("Tidying up after a turn failed")
             self.running = None
@@ -154,6 +156,7 @@ class TurnQueue:
     async def _attempt(self, job: Job) -> None:
         assert job.state.request is not None
         setup = job.setup or await self._runner.prepare(job.state.request, job.env)
+        await self._runner.settle_files()
         job.turn = self._runner.start(job.state, setup)
         job.begun.set()
         async with time_limit(job.turn):

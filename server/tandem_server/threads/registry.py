@@ -96,6 +96,7 @@ class Registry:
         """Makes a new thread with these turns of another. `copy_ledger` says what `edit` does."""
         if (path := source.ledger.path) is None:
             raise TandemError("An ephemeral thread is not stored, so it cannot be forked.")
+        await source.runner.settle_files()
         await source.ledger.sync()
         header = source.state.header.model_copy(
             update={"id": new_id, "forked_from": source.id, "parent": None, "format": r.FORMAT}

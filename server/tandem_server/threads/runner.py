@@ -16,8 +16,10 @@ from tandem_server.agent.spans import SpanRecorder
 from tandem_server.agent.terminals import Terminals
 from tandem_server.agent.tool import Tool
 from tandem_server.agent.turn import Services, Turn
+from tandem_server.core.checkpoints import TurnFiles
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.runner_files import version_changes
+from tandem_server.core.tasks import uninterrupted
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.turn_state import TurnState
@@ -51,12 +53,15 @@ CORE_RUNS: Mapping[Work, Run] = {
 
 
 class TurnRunner:
-    """Runs the turns of one thread. Its queue calls the four public methods in order."""
+    """Runs the turns of one thread. Its queue calls `prepare`, `start`, `run` and `finish`."""
 
     def __init__(self, features: Sequence[Feature], thread: LiveThread) -> None:
         self._features = features
         self._thread = thread
         self._warned: set[str] = set()
+        # This turn was interrupted, and what its commands still write counts as its work.
+        self._interrupted: Turn | None = None
+        self._settling = asyncio.Lock()
         self._runs = dict(CORE_RUNS)
         for feature in features:
             if taken := self._runs.keys() & feature.runs().keys():
@@ -141,17 +146,41 @@ class TurnRunner:
             await self._begin(turn)
         await self._runs[turn.request.work](turn)
 
-    async def finish(self, turn: Turn) -> None:
+    async def finish(self, turn: Turn, interrupted: bool) -> None:
         """Cleans up after `run`, however that ended. An interrupt does not reach it."""
-        checkpoints = turn.services.checkpoints
         for part in turn.parts:
             await part.aclose()
         if turn.terminals is not self._thread.terminals:
             await turn.terminals.aclose()
+        if interrupted and turn.spans.has_processes:
+            self._interrupted = turn
+            await turn.spans.end_call()
+            await self._report_changes(turn, await turn.spans.files_so_far())
+        else:
+            await self._stop_tracking(turn)
+
+    async def settle_files(self) -> None:
+        """Ends the count of an interrupted turn's changes, before a turn or an undo needs it."""
+
+        async def settle() -> None:
+            async with self._settling:
+                if turn := self._interrupted:
+                    try:
+                        await self._stop_tracking(turn)
+                    finally:
+                        self._interrupted = None
+
+        if self._interrupted:
+            await uninterrupted(settle())
+
+    async def _stop_tracking(self, turn: Turn) -> None:
         await turn.spans.aclose()
-        await checkpoints.release(turn.spans.tracker, turn.config.limits.undo_bytes)
+        await turn.services.checkpoints.release(turn.spans.tracker, turn.config.limits.undo_bytes)
+        await self._report_changes(turn, turn.state.files)
+
+    async def _report_changes(self, turn: Turn, turn_files: TurnFiles) -> None:
         try:
-            changed = await checkpoints.counted_diff(turn.state.files)
+            changed = await turn.services.checkpoints.counted_diff(turn_files)
         except TandemError as error:
             turn.warn(f"The turn's diff cannot be shown. {error}")
             return

@@ -109,6 +109,40 @@ async def test_undo_takes_back_what_a_leftover_wrote_between_commands(thread, mo
     assert (project / "README.md").read_text() == "A project.\n"
 
 
+@pytest.mark.parametrize("then", ["stop", "next turn", "restart"])
+async def test_undo_takes_back_what_a_command_wrote_after_the_interrupt(
+    tandem, thread, model, project, then
+):
+    (project / ".gitignore").write_text("p/\n")
+    (project / "p").mkdir()
+    for name in ("began", "go", "done"):
+        os.mkfifo(project / "p" / name)
+    script = "echo 1 > out; echo >p/began; cat p/go; echo 2 | tee -a out > README.md; echo >p/done"
+    model.queue(shell(f"{script}; sleep 600", yield_time_ms=60_000))
+    turn = await thread.start_turn("Go")
+    await asyncio.to_thread((project / "p/began").read_text)
+    await thread.interrupt(turn.id)
+    assert (await thread.finish(turn.id)).changed_files == 1
+    await asyncio.to_thread((project / "p/go").write_text, "")
+    await asyncio.to_thread((project / "p/done").read_text)
+    client = thread.client
+    if then == "stop":
+        await client.call(ProcessesStop(thread_id=thread.id))
+    elif then == "next turn":
+        await thread.run("Something else")
+        (project / "mine").write_text("Saved afterwards.\n")
+    else:
+        await tandem.kill()
+        client = await tandem.client()
+
+    undone = await client.call(TurnUndo(thread_id=thread.id, turn_id=turn.id, others="revert"))
+
+    assert undone.applied and not (undone.conflicts or undone.unrestored)
+    assert (project / "README.md").read_text() == "A project.\n"
+    assert not (project / "out").exists()
+    assert (project / "mine").exists() == (then == "next turn")
+
+
 async def test_a_person_forwards_a_port_and_the_model_is_told(thread, model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
