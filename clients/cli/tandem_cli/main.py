@@ -4,7 +4,9 @@ import atexit
 import errno
 import gc
 import io
+import os
 import sys
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -140,12 +142,27 @@ def _fail(message: str, code: int) -> NoReturn:
 class RootGroup(click.Group):
     """The top command. It loads a sub-command only when used, and otherwise opens the TUI."""
 
-    def main(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        """Runs as the whole program, and ends its process."""
         # Most objects are those of imported modules, and collecting finds no garbage among them.
-        # That would take a fifth of a short command's time, half of it on the way out.
         gc.set_threshold(GC_THRESHOLD)
-        atexit.register(gc.freeze)
-        return super().main(*args, **kwargs)
+        code: object = None
+
+        @atexit.register
+        def exit_quickly() -> None:
+            # Threads have been joined by now, and the later exit handlers have run. What remains
+            # is to free each object in turn, which would take a tenth of a short command's time.
+            if isinstance(code, int):
+                with suppress(OSError, ValueError):  # Python's own exit reports a failed flush.
+                    for stream in filter(None, (sys.stdout, sys.stderr)):
+                        stream.flush()
+                    os._exit(code)
+
+        try:
+            self.main(*args, **kwargs)
+        except SystemExit as ending:
+            code = ending.code
+            raise
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
