@@ -2,13 +2,16 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from tandem_protocol.approvals import Decision
 from tandem_protocol.items import Escalation, Sender
-from tandem_protocol.methods.bridges import ProposalReview
 from tandem_protocol.text import UNSEEN
 from tandem_protocol.threads import Thread
 from tandem_protocol.turns import Turn, Undone
+
+if TYPE_CHECKING:
+    from tandem_protocol.methods.bridges import ProposalReview
 
 # These phrases follow "run", for a command that asks for more than its sandbox.
 ESCALATION_WORDS: dict[Escalation | None, str] = {
@@ -97,7 +100,7 @@ def change_summary(turn: Turn) -> str:
     return f"{files} +{lines[0]:,} -{lines[1]:,}" if lines and any(lines) else files
 
 
-def review_facts(review: ProposalReview) -> dict[str, str]:
+def review_facts(review: "ProposalReview") -> dict[str, str]:
     """Returns what a person is told above a proposal's diff, by label."""
     unfinished = review.proposal.changes and review.task_status in ("failed", "interrupted")
     warnings = ["The task did not finish, so this may be half a change."] if unfinished else []
