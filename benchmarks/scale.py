@@ -121,14 +121,19 @@ async def creep(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     yield {"rss_mb": whole, "later_turn_rss_kb": (whole - half) * 1024 / (size // 2)}
 
 
-async def threads(server: Server, size: int) -> AsyncGenerator[Sample, None]:
-    """A home with so many threads, which are copies of one ledger."""
+async def add_threads(server: Server, size: int) -> None:
+    """Stores so many copies of one short thread, and leaves the server stopped."""
     first = await used_thread(await server.connect())
     await server.stop()
     ledger = server.ledger(first)
     records = ledger.read_text()
     for copy in (str(uuid4()) for _ in range(size - 1)):
         ledger.with_name(ledger.name.replace(first, copy)).write_text(records.replace(first, copy))
+
+
+async def threads(server: Server, size: int) -> AsyncGenerator[Sample, None]:
+    """A home with so many threads, which are copies of one ledger."""
+    await add_threads(server, size)
     client, once = await server.restart(), Sample()
 
     async def page(**query: str) -> None:
@@ -166,14 +171,18 @@ async def turns(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     yield {"thread_rss_kb": (server.rss_mb() - before) * 1024 / size} | once
 
 
-async def files(server: Server, size: int) -> AsyncGenerator[Sample, None]:
-    """A sandboxed thread in a repository of so many files."""
+def add_files(server: Server, size: int) -> None:
     for number in range(size):
         folder = server.workspace / f"part{number // 2500}" / f"package{number // 50}"
         if number % 50 == 0:
             folder.mkdir(parents=True)
         (folder / f"module{number}.py").write_text(f"VALUE = {number % 1000}\n")
     server.commit()
+
+
+async def files(server: Server, size: int) -> AsyncGenerator[Sample, None]:
+    """A sandboxed thread in a repository of so many files."""
+    add_files(server, size)
     client, once = await server.connect(), Sample()
     thread = await client.start_thread(sandbox=SANDBOXED)
     steps = partial(measure_steps, server, client, thread)
