@@ -1,0 +1,179 @@
+"""Times each read-only command, and the SDK's call for it, in a small home and a large one."""
+
+import asyncio
+import gc
+import shlex
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import click
+from waits import exec_turn
+
+from tandem_protocol.base import Request
+from tandem_protocol.methods.blame import BlameRead
+from tandem_protocol.methods.board import BoardRead
+from tandem_protocol.methods.daemon import DaemonStatus, Doctor, TrustRead
+from tandem_protocol.methods.extensions import ExtensionList, PolicyCheck
+from tandem_protocol.methods.memories import MemoryList, MemoryWrite
+from tandem_protocol.methods.threads import ThreadList, ThreadNameSet, ThreadRead, ThreadTurnsList
+from tandem_protocol.methods.turns import DiffRead
+from tandem_protocol.methods.usage import UsageRead
+from tandem_protocol.methods.worktrees import WorktreeCreate, WorktreeDiff, WorktreeList
+from tandem_sdk import Client
+from tandem_sdk.testing.model import patch
+
+from cases import long_thread, ms_since, ok_turn
+from model import Model
+from peers import Server, check, running
+from scale import add_files, add_threads
+from table import Table, describe_machine
+
+TARGET = 1.5
+COLUMNS = {"command or call": 36, "small ms": 9, "large ms": 9, "small": 6, "large": 6}
+FILE, WORKTREE, NAME = "written.txt", "side", "long"
+
+
+class Size(NamedTuple):
+    threads: int
+    items: int  # Of the longest thread.
+    files: int
+
+
+SIZES = (Size(10, 100, 100), Size(3000, 2000, 10_000))
+
+# Each command has a piece of what it must print. THREAD stands for the long thread's id.
+COMMANDS = {
+    "--help": "Commands:",
+    "--version": "tandem",
+    "completion bash": "_TANDEM_COMPLETE",
+    "app-server schema": '"thread/start"',
+    "daemon status": "Running",
+    "doctor": "sandbox",
+    "trust --show": "trusted",
+    "policy check -- git status": "rules:",
+    "threads": NAME,
+    "threads --search hello": NAME,
+    "threads --json": "THREAD",
+    "threads turns THREAD": "completed",
+    f"threads turns {NAME}": "completed",
+    "board": NAME,
+    "usage": "replies",
+    f"blame {FILE}": "Tandem wrote 1 of",
+    "trace THREAD": FILE,
+    f"trace {NAME} --step 1": '"input"',
+    "memory list": "tabs",
+    "mcp list --json": "[",
+    "worktree list": WORKTREE,
+    f"worktree diff {WORKTREE}": "+changed",
+    "proposals --json": "[",
+    "token list": "human",
+    "bridge status": "No bridge",
+}
+Job = Callable[[], Awaitable[object]]
+
+
+def requests(cwd: str, thread: str) -> list[Request]:
+    return [
+        DaemonStatus(),
+        Doctor(cwd=cwd),
+        TrustRead(cwd=cwd),
+        PolicyCheck(cwd=cwd, command="git status"),
+        ThreadList(),
+        ThreadRead(thread_id=thread, include_turns=True),
+        ThreadTurnsList(thread_id=thread),
+        DiffRead(thread_id=thread),
+        BoardRead(),
+        UsageRead(),
+        BlameRead(path=f"{cwd}/{FILE}"),
+        MemoryList(cwd=cwd),
+        ExtensionList(cwd=cwd),
+        WorktreeList(cwd=cwd),
+        WorktreeDiff(name=WORKTREE),
+    ]
+
+
+async def run_command(server: Server, line: str, expected: str, thread: str) -> None:
+    output = await server.output_of(server.program, *shlex.split(line.replace("THREAD", thread)))
+    check(expected.replace("THREAD", thread) in output, f"`{line}` printed {output[:200]!r}")
+
+
+async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
+    """Fills a home, and returns what is to be timed in it."""
+    server = await stack.enter_async_context(running("tandem", Model()))
+    await add_threads(server, size.threads)
+    wire = await server.restart()
+    thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
+    add_files(server, size.files)
+    server.model.queue(patch(f"*** Add File: {FILE}\n+hello"))
+    await wire.run_turn(thread, "hello")
+    await ok_turn(wire, thread)
+    client = await stack.enter_async_context(Client(role="human", env=server.env))
+    await client.call(ThreadNameSet(thread_id=thread, name=NAME))
+    await client.call(MemoryWrite(text="Indent with tabs.", cwd=cwd))
+    made = await client.call(WorktreeCreate(cwd=cwd, name=WORKTREE))
+    (server.workspace / made.worktree.path / "README.md").write_text("changed\n")
+    await client.call(ThreadList())  # This waits until the copied threads are in the index.
+    return {
+        f"tandem {line}": partial(run_command, server, line, expected, thread)
+        for line, expected in COMMANDS.items()
+    } | {f"SDK {type(each).__name__}": partial(client.call, each) for each in requests(cwd, thread)}
+
+
+async def time_all(words: tuple[str, ...], samples: int) -> tuple[float, dict[str, list[float]]]:
+    """Returns the median of `exec_warm`, and each job's median in each home."""
+    spent: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in SIZES])
+    execs = []
+    async with AsyncExitStack() as stack:
+        homes = [await prepare(stack, size) for size in SIZES]
+        names = [name for name in homes[0] if not words or any(word in name for word in words)]
+        if not names:
+            raise click.UsageError("No command or call has such a word. Run it without any.")
+        server = await stack.enter_async_context(running("tandem", Model()))
+        runs = await stack.enter_async_context(aclosing(exec_turn(True, server)))
+        await anext(runs)
+        for _ in range(samples):
+            gc.collect()
+            execs.append((await anext(runs))["wall_ms"])
+            for name in names:
+                for jobs, times in zip(homes, spent[name], strict=True):
+                    start = time.perf_counter()
+                    await jobs[name]()
+                    times.append(ms_since(start))
+        execs += [sample["wall_ms"] async for sample in runs]
+    return median(execs), {name: list(map(median, times)) for name, times in spent.items()}
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.argument("words", nargs=-1, metavar="[WORD]...")
+@click.option("--samples", type=click.IntRange(1, 7), default=3, help="So many of each.")
+@click.option("--markdown", is_flag=True, help="Print the table as Markdown.")
+def main(words: tuple[str, ...], samples: int, markdown: bool) -> None:
+    """Time every read-only command and SDK call, or those that contain a WORD.
+
+    A figure is the median of its samples, with the daemon running. The last two columns divide
+    it by the time of `exec_warm`. Exits with 1 if either is over the target.
+    """
+    gc.disable()  # A collection here would be charged to a command's wall time.
+    exec_ms, found = asyncio.run(time_all(words, samples))
+    table = Table(COLUMNS, labels=1, markdown=markdown)
+    for name, times in found.items():
+        cells = [f"{ms:,.1f}" for ms in times] + [f"{ms / exec_ms:.2f}" for ms in times]
+        table.add(name, *cells, value=max(times) / exec_ms, target=TARGET)
+    click.echo(f"\nexec_warm took {exec_ms:,.1f} ms.")
+    for label, size in zip(("small", "large"), SIZES, strict=True):
+        click.echo(
+            f"The {label} home has {size.threads:,} threads and one of {size.items:,} items, "
+            f"and its repository has {size.files:,} files."
+        )
+    click.echo(describe_machine())
+    sys.exit(table.missed)
+
+
+if __name__ == "__main__":
+    main()
