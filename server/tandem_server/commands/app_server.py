@@ -1,6 +1,6 @@
 """`tandem app-server` runs the daemon in the foreground, or relays to the one that runs.
 
-The relay and the schema load only when used, so that a starting daemon listens sooner.
+The relay loads only when used, so that a starting daemon listens sooner.
 """
 
 import ipaddress
@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import click
 
+import tandem_protocol
 from tandem_protocol.home import Home
 from tandem_sdk import SdkError, local
 from tandem_sdk.flags import OPTIONS
@@ -73,11 +74,8 @@ def app_server(
 @app_server.command()
 def schema() -> None:
     """Print the JSON Schema of every message."""
-    import json
-
-    from tandem_protocol.schema import export
-
-    click.echo(json.dumps(export(), indent=1))
+    # A test holds this file equal to the models, which are slow to build.
+    click.echo(Path(tandem_protocol.__file__).with_name("schema.json").read_bytes(), nl=False)
 
 
 def _listen(address: str, home: Home) -> dict[str, socket.socket]:
