@@ -147,13 +147,13 @@ class Launcher:
             nonlocal layer, copy, git_config
             if cache_bytes and not authority.workspace_only:
                 layer = self.layers.acquire(authority, owner)
-                if backend.name == "bubblewrap":
-                    layer.warm_up()
             folders = scratch.prepare(temp, authority, layer.files if layer else None)
+            caches = find_caches(env if layer else {"HOME": str(folders.cache)})
+            if layer and backend.name == "bubblewrap" and any(map(os.path.isdir, caches.values())):
+                layer.warm_up()
             boundaries = Boundaries.of(self.home, env, patterns, authority.workspace)
             view = build_view(authority, boundaries, folders, tools_in_tmp(env), secrets, watch)
             watch.existing(Path(each, name) for each in boundaries.homes for name in MIXED_NAMES)
-            caches = find_caches(env if layer else {"HOME": str(folders.cache)})
             if layer and backend.name == "bubblewrap":
                 view = _with_overlays(view, layer, caches.values(), boundaries, env, watch)
             if staged:

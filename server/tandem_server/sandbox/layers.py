@@ -47,7 +47,6 @@ class Layer:
         self._mutex = threading.Lock()
         self._mounter: subprocess.Popen[bytes] | None = None
         self._run = folder
-        self._unsent = b""
         # This maps a real cache to the inode that was mounted, or to None if that failed.
         self._mounted: dict[Path, int | None] = {}
         self.files.mkdir(exist_ok=True)
@@ -138,17 +137,19 @@ class Layer:
             env={},
             start_new_session=True,
         )
-        self._unsent = program.mounter_input(str(self.folder), str(self._run))
+        self._send(program.mounter_input(str(self.folder), str(self._run)))
+
+    def _send(self, data: bytes) -> None:
+        assert self._mounter and self._mounter.stdin
+        with suppress(BrokenPipeError):  # The missing answer shows that it has ended.
+            os.write(self._mounter.stdin.fileno(), data)
 
     def _request(self, *request: object) -> str:
         self._start()
         if self._mounter is None:
             return "nsenter, of util-linux, is not installed"
-        data = self._unsent + marshal.dumps(request)  # type: ignore[arg-type]  # plain values
-        self._unsent = b""
-        assert self._mounter.stdin and self._mounter.stdout
-        with suppress(BrokenPipeError):
-            os.write(self._mounter.stdin.fileno(), data)
+        self._send(marshal.dumps(request))  # type: ignore[arg-type]  # plain values
+        assert self._mounter.stdout
         answer = self._mounter.stdout.readline().decode()
         return answer.strip() if answer else "the process that mounts them has ended"
 
