@@ -13,6 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 import click
+from scale import add_files, add_threads
 from waits import exec_turn
 
 from tandem_protocol.base import Request
@@ -31,7 +32,6 @@ from tandem_sdk.testing.model import patch
 from cases import long_thread, ms_since, ok_turn
 from model import Model
 from peers import Server, check, running
-from scale import add_files, add_threads
 from table import Table, describe_machine
 
 TARGET = 1.5
@@ -41,7 +41,7 @@ FILE, WORKTREE, NAME = "written.txt", "side", "long"
 
 class Size(NamedTuple):
     threads: int
-    items: int  # Of the longest thread.
+    items: int  # Of the longest thread, and the lines of the file that it wrote last.
     files: int
 
 
@@ -64,7 +64,7 @@ COMMANDS = {
     f"threads turns {NAME}": "completed",
     "board": NAME,
     "usage": "replies",
-    f"blame {FILE}": "Tandem wrote 1 of",
+    f"blame {FILE}": "[1] thread THREAD",
     "trace THREAD": FILE,
     f"trace {NAME} --step 1": '"input"',
     "memory list": "tabs",
@@ -110,7 +110,7 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     wire = await server.restart()
     thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
     add_files(server, size.files)
-    server.model.queue(patch(f"*** Add File: {FILE}\n+hello"))
+    server.model.queue(patch(f"*** Add File: {FILE}" + "\n+hello" * size.items))
     await wire.run_turn(thread, "hello")
     await ok_turn(wire, thread)
     client = await stack.enter_async_context(Client(role="human", env=server.env))

@@ -10,7 +10,7 @@ from tandem_cli.owner import call
 from tandem_protocol.methods.blame import Author, Blame, blame_request
 from tandem_protocol.text import shorten
 from tandem_sdk.display import counted, one_line, sender_label
-from tandem_sdk.terminal import say, say_json, warn
+from tandem_sdk.terminal import say, say_json, say_styled, styled, warn
 
 NOT_OURS = "not ours"
 PROMPT_CHARS = 200
@@ -48,11 +48,13 @@ def _show(found: Blame) -> None:
     marks = [f"[{n}] {each.thread_id[:8]}" for n, each in enumerate(found.authors, 1)]
     width = max(map(len, [NOT_OURS, *marks]))
     digits = len(str(found.lines[-1].line)) if found.lines else 0
+    rows = []
     for each in found.lines:
         mark = NOT_OURS if each.author is None else marks[each.author]
         style: dict[str, Any] = {"dim": True} if each.author is None else {"fg": "cyan"}
-        say(f"{mark:<{width}} {each.line:>{digits}} │ ", nl=False, **style)
-        say(each.text)
+        margin = styled(f"{mark:<{width}} {each.line:>{digits}} │ ", **style)
+        rows.append(f"{margin}{styled(each.text)}\n")
+    say_styled("".join(rows), nl=False)
     for number, author in enumerate(found.authors, 1):
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(author.written_at))
         how = "by an edit" if author.via == "edit" else "while its command ran"

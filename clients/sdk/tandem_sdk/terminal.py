@@ -16,12 +16,20 @@ DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 EVIDENCE_COLOURS = {"passed": "green", "failed": "red", "untested": "yellow"}
 
 
-def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
-    """Prints `text`. `style` takes the arguments of `click.style`."""
-    encoding = getattr(sys.stderr if err else sys.stdout, "encoding", "utf-8")  # None if closed.
-    text = visible(text).encode(encoding, "backslashreplace").decode(encoding)
+def styled(text: str, **style: Any) -> str:
+    """Returns `text` safe to show. `style` takes the arguments of `click.style`."""
     plain = not style or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    click.echo(text if plain else click.style(text, **style), err=err, nl=nl)
+    return visible(text) if plain else click.style(visible(text), **style)
+
+
+def say_styled(text: str, *, err: bool = False, nl: bool = True) -> None:
+    """Prints what `styled` has made. One call for thousands of lines is far quicker than many."""
+    encoding = getattr(sys.stderr if err else sys.stdout, "encoding", "utf-8")  # None if closed.
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err, nl=nl)
+
+
+def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
+    say_styled(styled(text, **style), err=err, nl=nl)
 
 
 def note(text: str = "", **style: Any) -> None:
