@@ -181,3 +181,22 @@ def test_stdin_that_stalls_halfway_is_not_taken_for_whole(stdin):
 
     with pytest.raises(click.UsageError, match="neither more nor its end"):
         job.read_prompt(("why?",))
+
+
+def test_the_quick_exit_loses_no_output_thread_handler_or_code():
+    program = """
+import atexit, sys, threading
+from tandem_cli.main import completion, main
+
+def command(shell):
+    atexit.register(print, "handler")
+    threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+    print("buffered")
+    sys.exit(3)
+
+completion.callback = command
+main(["completion", "bash"])
+"""
+    done = subprocess.run([sys.executable, "-I", "-c", program], capture_output=True, text=True)
+
+    assert (done.returncode, done.stdout, done.stderr) == (3, "buffered\nthread\nhandler\n", "")
