@@ -177,7 +177,9 @@ class Facts(BaseModel, frozen=True):
     # These come from the provider's list.
     prices: Prices | None = None
     from_table: FlatEntry | None = None
-    # The provider's list is asked for again after this time, in Unix seconds.
+    # The table lacked the model. It is not loaded for it again until this time, in Unix seconds.
+    not_in_table_until: float = 0
+    # The provider's list is asked for again after this time.
     expires_at: float = 0
 
 
@@ -255,6 +257,8 @@ class FactsCache:
     async def _from_table(self, endpoint: Endpoint, model: str, replied: asyncio.Event) -> Entry:
         if flat := self._flat(endpoint, model, 0):
             return flat
+        if time.time() < self.known(endpoint, model).not_in_table_until:
+            return None
         with suppress(TimeoutError):
             await asyncio.wait_for(replied.wait(), HEAD_START_S)
         return await asyncio.to_thread(look_up, endpoint, model)
@@ -273,6 +277,8 @@ class FactsCache:
             flat = entry.flat() if isinstance(entry, TableEntry) else entry
             window = facts.window or entry.window
             facts = facts.model_copy(update={"window": window, "from_table": flat})
+        elif time.time() >= before.not_in_table_until:
+            facts = facts.model_copy(update={"not_in_table_until": time.time() + FRESH_S})
         if facts != before:
             self._known.pop(name := _name(endpoint, model), None)
             self._known = dict([*self._known.items(), (name, facts)][-MAX_MODELS:])

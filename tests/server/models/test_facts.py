@@ -1,6 +1,7 @@
 """Windows, output limits and prices: from a provider's list, from the table, and from the cache."""
 
 import asyncio
+import re
 import subprocess
 import sys
 
@@ -128,6 +129,31 @@ async def test_a_flat_entry_costs_what_the_table_does_and_only_where_it_may():
     assert not tiered.model_copy(update={"expires_at": 0}).covers(1)
 
 
+async def saved_cache(home):
+    cache = home / "models.json"
+    async with asyncio.timeout(30):
+        while not cache.exists():  # Saving sends no event.
+            await asyncio.sleep(0.01)
+    return cache
+
+
+async def test_a_model_that_the_table_lacks_is_not_looked_up_again_for_a_day(tmp_path):
+    endpoint = (await resolve(Config(model="gpt-5.5", model_provider="openai"), ENV)).endpoint
+
+    async def entry(model):
+        facts = FactsCache(Home(tmp_path))
+        facts.learn(endpoint, model, listed=True)
+        return await facts.wait_for(endpoint, model, patient=True)
+
+    assert await entry("unheard-of") is None
+    cache = await saved_cache(tmp_path)
+    cache.write_text(cache.read_text().replace("unheard-of", "gpt-5.5"))
+    assert await entry("gpt-5.5") is None
+
+    cache.write_text(re.sub(r'(?<=_until": )[\d.]+', "1", cache.read_text()))
+    assert await entry("gpt-5.5")
+
+
 async def test_a_later_daemon_reads_the_table_only_for_a_prompt_past_the_first_tier(tmp_path):
     endpoint = (await resolve(Config(model="gpt-5.5", model_provider="openai"), ENV)).endpoint
 
@@ -138,10 +164,7 @@ async def test_a_later_daemon_reads_the_table_only_for_a_prompt_past_the_first_t
         return entry.cost(Usage(input=tokens)) * 1e6 / tokens
 
     assert await price(1000) == pytest.approx(5)
-    cache = tmp_path / "models.json"
-    async with asyncio.timeout(30):
-        while not cache.exists():  # Saving sends no event.
-            await asyncio.sleep(0.01)
+    cache = await saved_cache(tmp_path)
     cache.write_text(cache.read_text().replace('"input": 5.0', '"input": 7.0'))
 
     assert await price(1000) == pytest.approx(7)
