@@ -57,8 +57,8 @@ def objection(path: Path, workspace: Path, homes: Iterable[str]) -> str | None:
             "it is part of the installation that Tandem itself runs from (to work on that code, "
             "the person must run Tandem from another copy)"
         )
-    repositories = {each.root for each in map(find_repository, (workspace, path.parent)) if each}
-    if any(_among(path, git_programs(root, homes)) for root in repositories):
+    repositories = set(filter(None, map(find_repository, {workspace, path.parent})))
+    if any(_among(path, _known_programs(each, homes)) for each in repositories):
         return "git runs it or reads its config from it, outside any sandbox"
     return None
 
@@ -77,8 +77,10 @@ def git_programs(folder: Path, homes: Iterable[str]) -> list[Path]:
     They need not exist. One that is a link is listed along with what it leads to. Every include
     counts, whatever its condition, since a change of branch can make that true.
     """
-    if (repository := find_repository(folder)) is None:
-        return []
+    return _known_programs(found, homes) if (found := find_repository(folder)) else []
+
+
+def _known_programs(repository: Repository, homes: Iterable[str]) -> list[Path]:
     known = _last_found(repository, homes := tuple(homes), controls := tuple(repository.controls()))
     if not known or any(stamp_of(str(path)) != was for path, was in known[0].items()):
         known[:] = [{path: stamp_of(str(path)) for path in _programs(repository, homes, controls)}]
