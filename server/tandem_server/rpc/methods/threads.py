@@ -198,9 +198,10 @@ async def _settings(caller: Caller, setup: Setup) -> ThreadSettings:
     config, authority = setup.config, setup.authority
     provider = config.model_provider or ""
     model = (provider and config.model) or ""
-    with suppress(ConfigError):  # A turn is refused with it. Until then, a model can be picked.
-        choice = (await resolve(config, caller.env, caller.daemon.services.catalog)).choice
-        provider, model = choice.provider, choice.model
+    if not model:  # Otherwise there is nothing to find out, and no server to wait for.
+        with suppress(ConfigError):  # A turn is refused with it. Until then, a model can be picked.
+            choice = (await resolve(config, caller.env, caller.daemon.services.catalog)).choice
+            provider, model = choice.provider, choice.model
     return ThreadSettings(
         cwd=authority.workspace,
         model=model,
