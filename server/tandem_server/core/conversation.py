@@ -98,7 +98,8 @@ class Usage(Stored):
     estimated: int | None = None
 
     def __add__(self, other: "Usage") -> "Usage":
-        sums = {name: (count or 0) + (getattr(other, name) or 0) for name, count in self}
+        counts = vars(self).items()
+        sums = {name: (count or 0) + (getattr(other, name) or 0) for name, count in counts}
         return Usage(estimated=sums.pop("estimated") or None, **sums)
 
 

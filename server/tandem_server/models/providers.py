@@ -40,7 +40,7 @@ class Provider(Struct, frozen=True):
     saved_key: str = ""
     # This variable or config key moved it from its usual address.
     url_source: str | None = None
-    settings: ProviderConfig = field(default_factory=ProviderConfig.model_construct)
+    settings: ProviderConfig = ProviderConfig.model_construct()
 
     __repr__ = object.__repr__  # Its fields can hold secrets.
 

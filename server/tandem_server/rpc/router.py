@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from jsonrpcserver import JsonRpcError, Result, Success, dispatch_to_serializable
@@ -72,7 +71,7 @@ class Router:
         for kind, handler in handlers:
             if kind.method in self._methods:
                 raise ValueError(f"{kind.method} has two handlers.")
-            self._methods[kind.method] = partial(_begin, kind, handler)
+            self._methods[kind.method] = _method(kind, handler)
 
     async def handle(
         self,
@@ -90,13 +89,11 @@ class Router:
                 caller.send(framing.error_frame(message.id, message.code, message.message))
 
 
-def _begin(
-    kind: type[Request],
-    handler: Callable[..., Awaitable[Wire | bytes]],
-    caller: Caller,
-    params: Any,
-) -> Result:
-    return Success(handler(caller, _checked(caller, kind, params)))
+def _method(
+    kind: type[Request], handler: Callable[..., Awaitable[Wire | bytes]]
+) -> Callable[[Caller, Any], Result]:
+    """Returns a plain function, as jsonrpcserver reads its signature at every call."""
+    return lambda caller, params: Success(handler(caller, _checked(caller, kind, params)))
 
 
 async def _serve_call(methods: Methods, caller: Caller, call: framing.ClientRequest) -> None:
