@@ -13,20 +13,21 @@ from tandem_sdk.client import Client
 from tandem_sdk.display import thread_title
 from tandem_sdk.errors import RpcError
 
-PAGE = 100
+# Most callers stop within the first page, and the rest want every thread.
+FIRST_PAGE, PAGE = 50, 1000
 SHOWN_CANDIDATES = 5
 
 
 async def list_threads(client: Client, **filters: Any) -> AsyncIterator[Thread]:
     """Yields the threads of every page. `filters` are the other fields of `ThreadList`."""
-    request = ThreadList(limit=PAGE, **filters)
+    request = ThreadList(limit=FIRST_PAGE, **filters)
     while True:
         page = await client.call(request)
         for thread in page.data:
             yield thread
         if not page.next_cursor:
             return
-        request.cursor = page.next_cursor
+        request.cursor, request.limit = page.next_cursor, PAGE
 
 
 async def find_thread(client: Client, wanted: str) -> str:

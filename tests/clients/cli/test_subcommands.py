@@ -10,6 +10,7 @@ async def test_threads_are_listed_found_and_managed(run, tandem, human, model, t
     async def listed(*flags):
         return [each["id"] for each in json.loads((await run("threads", "--json", *flags)).stdout)]
 
+    monkeypatch.setattr(lookup, "FIRST_PAGE", 1)
     monkeypatch.setattr(lookup, "PAGE", 1)
     model.queue(text("It is a walrus."))
     first = await thread.run("What \x1b[2J is\nthis?")
