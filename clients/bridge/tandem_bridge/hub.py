@@ -10,16 +10,18 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
-
-import aiohttp
 
 from tandem_bridge.errors import BridgeError, Refused, Unavailable
 from tandem_bridge.node import Node
 from tandem_protocol.secrets import REDACTED, redact
 from tandem_protocol.sse import EventSplitter, Oversized
 from tandem_protocol.version import VERSION
+
+# The library is slow to load, and most `tandem bridge` commands call no hub.
+if TYPE_CHECKING:
+    import aiohttp
 
 MAX_DEPTH = 32
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
@@ -42,9 +44,9 @@ MAX_ID_CHARS = 200
 # Enough for one row: the hub takes 13 MiB, and sends `meta` back twice, escaped twice.
 MAX_ANSWER_BYTES = 96 << 20
 MAX_EVENT_BYTES = 1 << 20
-CALL_TIMEOUT = aiohttp.ClientTimeout(total=30)
+CALL_TIMEOUT = {"total": 30}
 # Three missed keep-alives.
-STREAM_TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=90)
+STREAM_TIMEOUT = {"connect": 30, "sock_read": 90}
 # Refusals that concern the node and not one call.
 FATAL_REFUSALS = (
     "access_denied",
@@ -157,7 +159,7 @@ def _shallow(text: str) -> str:
 class Hub:
     """One node's client of a hub."""
 
-    def __init__(self, node: Node, http: aiohttp.ClientSession) -> None:
+    def __init__(self, node: Node, http: "aiohttp.ClientSession") -> None:
         self.node = node
         self._http = http
         self._token = node.token
@@ -281,7 +283,7 @@ class Hub:
     async def doorbells(self) -> AsyncGenerator[Json, None]:
         """Yields the events of one connection. They say that there is news, never what it is."""
         path = f"/events/{quote(self.node.alias, safe='')}"
-        async with self._request("GET", path, timeout=STREAM_TIMEOUT) as response:
+        async with self._request("GET", path, STREAM_TIMEOUT) as response:
             splitter = EventSplitter(MAX_EVENT_BYTES)
             async for chunk in response.content.iter_any():
                 for data in splitter.feed(chunk):
@@ -297,7 +299,7 @@ class Hub:
             raise self._incompatible(f"it answers {method} with {str(answer.get('error'))[:200]}")
         return answer["result"]
 
-    async def _answer(self, response: aiohttp.ClientResponse) -> Json:
+    async def _answer(self, response: "aiohttp.ClientResponse") -> Json:
         """Reads the one JSON object in a body, which may or may not be framed as an event."""
         body = bytearray()
         async for chunk in response.content.iter_any():
@@ -319,8 +321,10 @@ class Hub:
 
     @asynccontextmanager
     async def _request(
-        self, method: str, path: str, **options: Any
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        self, method: str, path: str, timeouts: dict[str, Any] = CALL_TIMEOUT, **options: Any
+    ) -> AsyncIterator["aiohttp.ClientResponse"]:
+        import aiohttp
+
         token = self._token
         headers = {
             "Authorization": f"Bearer {token}",
@@ -328,7 +332,7 @@ class Hub:
             "X-Anet-Tools": "all",
             "X-Anet-Instance-Id": self._instance,
         }
-        options = {"timeout": CALL_TIMEOUT, "allow_redirects": False, **options}
+        options = {"timeout": aiohttp.ClientTimeout(**timeouts), "allow_redirects": False, **options}
         url, route = self.node.hub + path, self.node.route
         options |= {"proxy": route.proxy, "ssl": route.tls}
         try:
@@ -365,5 +369,7 @@ class Hub:
 
 @asynccontextmanager
 async def connected(node: Node) -> AsyncIterator[Hub]:
+    import aiohttp
+
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as http:
         yield Hub(node, http)
