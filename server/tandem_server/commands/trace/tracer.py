@@ -31,6 +31,7 @@ from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import apply, fold
 from tandem_server.ledger.ledger import Contents
 from tandem_server.ledger.turn_end import CRASHED
+from tandem_server.models.request import HistoryEncoder
 from tandem_server.workspace.checkpoints.changes import turn_changes, turn_diff
 from tandem_server.workspace.checkpoints.store import Store
 
@@ -57,6 +58,7 @@ class Tracer:
         self._began: dict[str, int] = {}
         self._asked: dict[str, Call] = {}
         self._history: list[Entry] = []
+        self._encoder = HistoryEncoder()
         self._steps = 0
 
     def add(self, record: r.Record) -> None:
@@ -109,13 +111,14 @@ class Tracer:
             )
             trace.turns.append(self._turns[state.id])
             trace.notes = []
+            self._encoder = HistoryEncoder()  # Each turn has its own, as in the daemon.
         return self._turns.get(record.turn)
 
     def _describe_request(self, record: r.ModelRequested) -> Seen:
         body, history = b"", list[Entry]()
         with suppress(KeyError):  # The line with its turn or its prompt is damaged.
             history = request_history(self.state, record)
-            body = request_body(self.state, record)
+            body = request_body(self.state, record, self._encoder)
         unchanged = common_start(history, self._history)
         dropped, self._history = len(self._history) - unchanged, history
         return Seen(
