@@ -27,7 +27,7 @@ from tandem_protocol.methods.turns import DiffRead
 from tandem_protocol.methods.usage import UsageRead
 from tandem_protocol.methods.worktrees import WorktreeCreate, WorktreeDiff, WorktreeList
 from tandem_sdk import Client
-from tandem_sdk.testing.model import patch
+from tandem_sdk.testing.model import patch, shell
 
 from cases import long_thread, ms_since, ok_turn
 from model import Model
@@ -35,6 +35,7 @@ from peers import Server, check, running
 from table import Table, describe_machine
 
 TARGET = 1.5
+STEPS_PER_TURN = 50
 COLUMNS = {"command or call": 36, "small ms": 9, "large ms": 9, "small": 6, "large": 6}
 FILE, WORKTREE, NAME = "written.txt", "side", "long"
 
@@ -45,7 +46,7 @@ class Size(NamedTuple):
     files: int
 
 
-SIZES = (Size(10, 100, 100), Size(3000, 2000, 10_000))
+SIZES = (Size(10, 200, 100), Size(3000, 2000, 10_000))
 
 # Each command has a piece of what it must print. THREAD stands for the long thread's id.
 COMMANDS = {
@@ -65,7 +66,7 @@ COMMANDS = {
     "board": NAME,
     "usage": "replies",
     f"blame {FILE}": "[1] thread THREAD",
-    "trace THREAD": FILE,
+    "trace": FILE,
     f"trace {NAME} --step 1": '"input"',
     "memory list": "tabs",
     "mcp list --json": "[",
@@ -108,7 +109,13 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     server = await stack.enter_async_context(running("tandem", Model()))
     await add_threads(server, size.threads)
     wire = await server.restart()
-    thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
+    thread, cwd = await long_thread(server, wire, size.items // 2), str(server.workspace)
+    # That half is edits that came many to a step. This half is commands, each a step of its own.
+    for first in range(0, size.items // 2, STEPS_PER_TURN):
+        server.model.queue(
+            *(shell(f"seq {first + n} {first + n + 9}") for n in range(STEPS_PER_TURN))
+        )
+        await ok_turn(wire, thread)
     add_files(server, size.files)
     server.model.queue(patch(f"*** Add File: {FILE}" + "\n+hello" * size.items))
     await wire.run_turn(thread, "hello")

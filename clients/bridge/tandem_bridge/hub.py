@@ -332,7 +332,11 @@ class Hub:
             "X-Anet-Tools": "all",
             "X-Anet-Instance-Id": self._instance,
         }
-        options = {"timeout": aiohttp.ClientTimeout(**timeouts), "allow_redirects": False, **options}
+        options = {
+            "timeout": aiohttp.ClientTimeout(**timeouts),
+            "allow_redirects": False,
+            **options,
+        }
         url, route = self.node.hub + path, self.node.route
         options |= {"proxy": route.proxy, "ssl": route.tls}
         try:
