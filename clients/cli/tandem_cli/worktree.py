@@ -1,17 +1,23 @@
 """`tandem worktree` lists, shows, applies and removes worktrees."""
 
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 import click
 
 from tandem_cli.owner import call, folder_option
+from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods import worktrees as m
-from tandem_protocol.text import shorten
+from tandem_protocol.text import first_few, shorten
+from tandem_sdk import RpcError
 from tandem_sdk.display import counted, one_line
 from tandem_sdk.terminal import DIFF_COLOURS, confirm, note, say, say_exactly, say_json, warn
 
 SHOWN_ROWS = 20
 TASK_CHARS = 76
+
+T = TypeVar("T")
 
 
 @click.group()
@@ -55,7 +61,7 @@ def _summary(status: m.WorktreeStatus) -> str:
 @click.argument("name")
 def diff(name: str) -> None:
     """Show all that changed in the worktree: committed, uncommitted and untracked."""
-    found = call(m.WorktreeDiff(name=name))
+    _, found = _by_start(name, lambda name: call(m.WorktreeDiff(name=name)))
     _warn_of_skipped(found.skipped)
     if not found.diff:
         note("No changes.")
@@ -68,24 +74,50 @@ def diff(name: str) -> None:
 
 @worktree.command()
 @click.argument("name")
-def apply(name: str) -> None:
+@click.option("--markers", is_flag=True, help="Write conflicts into the files, as git does.")
+def apply(name: str, markers: bool) -> None:
     """Merge the worktree's work into the checkout that it came from, as uncommitted changes.
 
-    If there are conflicts, it lists them, changes nothing and exits 1.
+    If there are conflicts, it shows them and exits 1. Without --markers it then changes nothing.
     """
-    result = call(m.WorktreeApply(name=name))
+    name, result = _by_start(name, lambda name: call(m.WorktreeApply(name=name, markers=markers)))
     _warn_of_skipped(result.skipped)
     if not result.applied:
-        _list("Conflicts", result.conflicts, most=None)
-        raise click.ClickException(
-            "Nothing was changed. Make those files agree in either checkout, and apply again."
-        )
+        _show_conflicts(result)
+        advice = f"`tandem worktree apply {name} --markers` writes both sides into your files."
+        if whole := [one_line(path) for path in result.conflicts if path not in result.markable]:
+            advice = (
+                f"Markers cannot show the conflict in {first_few(whole, SHOWN_ROWS)}, as when one "
+                "side is deleted or binary. Make the checkouts agree there, and apply again."
+            )
+        raise click.ClickException(f"Nothing was changed. {advice}")
     for path in result.changed:
         say(f"  {one_line(path)}")
     changed = counted(len(result.changed), "file")
     say(
         f"Applied {name}: {changed} changed." if result.changed else f"{name} has nothing to apply."
     )
+    if result.conflicts:
+        _show_conflicts(result)
+        raise click.ClickException("Resolve the marked conflicts, or ask the model to.")
+
+
+def _show_conflicts(result: m.WorktreeApplied) -> None:
+    note("Conflicts:")
+    for path in result.conflicts:
+        note("\n  ".join([f"  {one_line(path)}", *result.excerpts.get(path, "").splitlines()]))
+
+
+def _by_start(name: str, action: Callable[[str], T]) -> tuple[str, T]:
+    """Acts on the worktree of that name, or else on the only one whose name starts so."""
+    try:
+        return name, action(name)
+    except RpcError as error:
+        known = call(m.WorktreeList()).data if name and error.code == ErrorCode.NOT_FOUND else []
+        fits = [each.worktree.name for each in known if each.worktree.name.startswith(name)]
+        if len(fits) != 1:
+            raise
+        return fits[0], action(fits[0])
 
 
 @worktree.command()
@@ -108,11 +140,11 @@ def remove(name: str, yes: bool) -> None:
     say(f"Removed {name}." + (f" Its commits stay on the branch {kept}." if kept else ""))
 
 
-def _list(title: str, rows: list[str], most: int | None = SHOWN_ROWS) -> None:
+def _list(title: str, rows: list[str]) -> None:
     if rows:
-        note("\n  ".join([f"{title}:", *map(one_line, rows[:most])]))
-    if most and len(rows) > most:
-        note(f"  … and {len(rows) - most:,} more")
+        note("\n  ".join([f"{title}:", *map(one_line, rows[:SHOWN_ROWS])]))
+    if len(rows) > SHOWN_ROWS:
+        note(f"  … and {len(rows) - SHOWN_ROWS:,} more")
 
 
 def _warn_of_skipped(paths: list[str]) -> None:

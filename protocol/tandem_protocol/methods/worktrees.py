@@ -77,11 +77,15 @@ class WorktreeDiff(Request, Returns[WorktreeChanges]):
 
 
 class WorktreeApplied(Wire):
-    # False if there are conflicts. Then no file was changed.
+    # False if conflicts stopped it. Then no file was changed.
     applied: bool
     changed: list[str]
     conflicts: list[str]
     skipped: list[str]
+    # The conflicts that `markers` can write. If `applied`, it has.
+    markable: list[str] = Field(default_factory=list)
+    # The first conflicting lines of the first few of those, numbered as they are with markers.
+    excerpts: dict[str, str] = Field(default_factory=dict)
 
 
 class WorktreeApply(Request, Returns[WorktreeApplied]):
@@ -90,6 +94,8 @@ class WorktreeApply(Request, Returns[WorktreeApplied]):
     method = "tandem/worktree/apply"
 
     name: str
+    # Writes conflicts in text files between git's markers. Any other conflict still stops it.
+    markers: bool = False
 
 
 class WorktreeRemoved(Wire):

@@ -17,11 +17,16 @@ from tandem_tui.text.phrases import DOT, ago, file_names
 from tandem_tui.widgets.controls import Entry
 
 TASK_CHARS = 36
+SHOWN_CONFLICT_LINES = 12
 ACTIONS = [
     Entry("diff", "Show its changes"),
     Entry("apply", "Apply them", "to the checkout that it came from, uncommitted"),
     Entry("enter", "Start a thread in it"),
     Entry("remove", "Remove it"),
+]
+MARKERS = [
+    Entry(False, "Change nothing"),
+    Entry(True, "Apply it with conflict markers", "writes both sides into the files"),
 ]
 STARTS = [
     Entry(False, "From the last commit"),
@@ -112,6 +117,15 @@ async def review(session: Session, tree: m.WorktreeInfo, *, may_apply: bool = Tr
 async def _apply(session: Session, tree: m.WorktreeInfo) -> str:
     result = await session.client.call(m.WorktreeApply(name=tree.name))
     origin = short_path(tree.origin)
+    if result.conflicts and result.conflicts == result.markable:
+        intro = [
+            Line(row, clip=True)
+            for path in result.conflicts
+            for row in [path, *result.excerpts.get(path, "").splitlines()]
+        ]
+        title = f"{tree.name} conflicts with {origin}"
+        if await pick(session, title, MARKERS, [*intro[:SHOWN_CONFLICT_LINES], BLANK]):
+            result = await session.client.call(m.WorktreeApply(name=tree.name, markers=True))
     if not result.applied:
         raise SdkError(
             f"Nothing was changed: {tree.name} conflicts with {origin} in "
@@ -119,6 +133,10 @@ async def _apply(session: Session, tree: m.WorktreeInfo) -> str:
         )
     changed = file_names(result.changed) or "nothing new"
     session.ui.note(done := f"Applied {tree.name} to {origin}: {changed}.")
+    if result.conflicts:
+        marked = f"Conflicts are marked in {file_names(result.conflicts)}."
+        session.ui.note(f"{marked} Resolve them, or ask the model to.", "warning")
+        done += f" {marked}"
     if result.skipped:
         session.ui.note(f"Not applied: {file_names(result.skipped)}.", "warning")
     return done

@@ -19,7 +19,7 @@ from tandem_server.core.checkpoints import FileEntry
 from tandem_server.core.errors import EditError, FileError, Forbidden, TandemError
 from tandem_server.core.files import storage_error
 from tandem_server.features.worktrees.checkout import OpenCheckout
-from tandem_server.features.worktrees.records import Worktree, first_rows
+from tandem_server.features.worktrees.records import SHOWN_ROWS, Worktree, first_rows
 from tandem_server.sandbox import protected
 from tandem_server.workspace.checkpoints.changes import PathChange, TurnChanges
 from tandem_server.workspace.checkpoints.restore import (
@@ -44,7 +44,7 @@ from tandem_server.workspace.files import (
 )
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.git_diff import Side, file_diff, join_up_to_limit
-from tandem_server.workspace.merge import merge_texts
+from tandem_server.workspace.merge import merge_with_markers
 from tandem_server.workspace.paths import Workspace
 from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import Write, changed_meanwhile
@@ -227,16 +227,29 @@ class Merge:
         self._places: dict[str, Path] = {}
         self.changes: dict[str, PathChange] = {}
         self.conflicts: list[str] = []
+        # These changes would write the conflicts in text files between markers.
+        self.marked: dict[str, PathChange] = {}
 
     async def plan(self) -> None:
         """Computes the merge in a scratch folder. Neither checkout changes."""
         for name, ancestor, ours, theirs in await asyncio.to_thread(self._plan_one_sided):
-            blob = await self._merge_content(ancestor, ours, theirs)
-            if blob is None:
+            blob, conflicts = await self._merge_content(ancestor, ours, theirs)
+            if conflicts:
                 self.conflicts.append(name)
-            elif (merged := FileEntry(_mode(ancestor, ours, theirs), blob)) != ours:
-                self.changes[name] = PathChange(self._target / name, ours, merged, True)
+            if blob and (merged := FileEntry(_mode(ancestor, ours, theirs), blob)) != ours:
+                planned = self.marked if conflicts else self.changes
+                planned[name] = PathChange(self._target / name, ours, merged, True)
         self.conflicts.sort()
+
+    def accept_markers(self) -> None:
+        """Has `write` put conflicts between markers. Those that cannot be marked still stop it."""
+        self.changes |= self.marked
+        self.conflicts = [name for name in self.conflicts if name not in self.marked]
+
+    def marked_texts(self) -> dict[str, str]:
+        """Returns the first few conflicting files, as they would be with markers. This blocks."""
+        first = list(self.marked.items())[:SHOWN_ROWS]
+        return {n: self.content(c.new).decode(errors="replace") for n, c in first if c.new}
 
     def write(self) -> bool:
         """Writes the merge to the target, and returns True if it did. This blocks.
@@ -258,7 +271,7 @@ class Merge:
         self.conflicts = sorted({*self.conflicts, *blocked})
         return outcome.applied
 
-    def _plan_one_sided(self) -> list[tuple[str, FileEntry, FileEntry, FileEntry]]:
+    def _plan_one_sided(self) -> list[tuple[str, FileEntry | None, FileEntry, FileEntry]]:
         """Plans the files that one side changed, and returns those that both changed."""
         contested = []
         for name, (old, theirs) in self._source.files.items():
@@ -272,26 +285,31 @@ class Merge:
             if same(ancestor, ours):
                 new = theirs and FileEntry(_mode(ancestor, ours, theirs), theirs.id)
                 self.changes[name] = PathChange(path, there, new, True)
-            elif ancestor and ours and theirs and all(map(_is_file, (ancestor, ours, theirs))):
+            elif ours and theirs and all(map(_is_file, (ancestor or ours, ours, theirs))):
                 contested.append((name, ancestor, ours, theirs))
             else:
                 self.conflicts.append(name)
         return contested
 
     async def _merge_content(
-        self, ancestor: FileEntry, ours: FileEntry, theirs: FileEntry
-    ) -> str | None:
-        if ancestor.id == ours.id:
-            return theirs.id
-        if theirs.id in (ancestor.id, ours.id):
-            return ours.id
-        texts = await asyncio.to_thread(list, map(self.content, (ours, ancestor, theirs)))
-        if (merged := await merge_texts(texts[0], texts[1], texts[2], self._scratch)) is None:
-            return None
+        self, ancestor: FileEntry | None, ours: FileEntry, theirs: FileEntry
+    ) -> tuple[str | None, bool]:
+        """Returns the id of the merged content, if there is any, and whether it has conflicts."""
+        if ancestor and ancestor.id == ours.id:
+            return theirs.id, False
+        if ancestor and theirs.id in (ancestor.id, ours.id):
+            return ours.id, False
+        sides = (self.content(each) if each else b"" for each in (ours, ancestor, theirs))
+        mine, base, other = await asyncio.to_thread(list, sides)
+        label = self._source.top.name
+        merged, conflicts = await merge_with_markers(mine, base, other, self._scratch, label)
+        # Two new files that differ never merge, even if one is empty or only their modes differ.
+        if merged is None or not (ancestor or conflicts):
+            return None, True
         blob = object_id(merged)
         self._places[blob] = self._scratch / blob
         await asyncio.to_thread(self._places[blob].write_bytes, merged)
-        return blob
+        return blob, conflicts
 
     def content(self, entry: FileEntry) -> bytes:
         """Returns the bytes of any version in the merge. This blocks."""

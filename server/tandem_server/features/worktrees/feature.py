@@ -1,11 +1,12 @@
 """Makes a worktree as config asks, and answers the methods that list, apply and remove them."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
 from tandem_protocol.methods import worktrees as m
+from tandem_protocol.text import shorten
 from tandem_server.agent.commands import launch_of
 from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.setup import Setup
@@ -25,6 +26,8 @@ from tandem_server.threads.live import LiveThread
 from tandem_server.workspace.text import printable
 
 SHOWN_OUTPUT_BYTES = 2000
+SHOWN_CONFLICT_LINES = 30
+SHOWN_LINE_CHARS = 200
 
 
 async def new_worktree(
@@ -110,25 +113,47 @@ async def list_worktrees(
 async def diff(worktrees: Worktrees, caller: Caller, request: m.WorktreeDiff) -> m.WorktreeChanges:
     changes = await worktrees.diff(request.name)
     worktree = await worktrees.get(request.name)
+    (text,) = await asyncio.to_thread(_masked, caller, worktree, [changes.text])
+    return m.WorktreeChanges(diff=text, skipped=_shown(changes.skipped))
 
-    def mask() -> str:
-        setup = setup_at(caller, str(worktree.origin))
-        secrets = setup.workspace.secrets
-        secrets.survey(str(worktree.path), setup.workspace.boundaries, setup.env, ())
-        return secrets.mask(changes.text)
 
-    return m.WorktreeChanges(diff=await asyncio.to_thread(mask), skipped=_shown(changes.skipped))
+def _masked(caller: Caller, worktree: Worktree, texts: Iterable[str]) -> list[str]:
+    """Masks the secrets of a worktree and of its origin. This blocks."""
+    setup = setup_at(caller, str(worktree.origin))
+    secrets = setup.workspace.secrets
+    for folder in (worktree.origin, worktree.path):
+        secrets.survey(str(folder), setup.workspace.boundaries, setup.env, ())
+    return list(map(secrets.mask, texts))
+
+
+def _conflicting_lines(text: str) -> str:
+    """Returns the first lines that stand between conflict markers, with their numbers."""
+    rows, inside = [], False
+    for number, line in enumerate(text.split("\n"), 1):
+        if inside := inside or line.startswith("<<<<<<< yours"):
+            if len(rows) == SHOWN_CONFLICT_LINES:
+                return "\n".join([*rows, "…"])
+            rows.append(f"{number:>4}  {shorten(line.rstrip(), SHOWN_LINE_CHARS)}")
+            inside = not line.startswith(">>>>>>> ")
+    return "\n".join(rows)
 
 
 async def apply(
     worktrees: Worktrees, caller: Caller, request: m.WorktreeApply
 ) -> m.WorktreeApplied:
-    done = await worktrees.apply(request.name)
+    done = await worktrees.apply(request.name, request.markers)
+    excerpts: list[str] = []
+    if done.texts:
+        worktree = await worktrees.get(request.name)
+        texts = await asyncio.to_thread(_masked, caller, worktree, done.texts.values())
+        excerpts = await asyncio.to_thread(list, map(_conflicting_lines, texts))
     return m.WorktreeApplied(
         applied=done.applied,
         changed=_shown(done.changed),
         conflicts=_shown(done.conflicts),
         skipped=_shown(done.skipped),
+        markable=_shown(done.markable),
+        excerpts=dict(zip(_shown(list(done.texts)), excerpts, strict=True)),
     )
 
 

@@ -168,11 +168,15 @@ class Diff(Struct, frozen=True):
 class Applied(Struct, frozen=True):
     """The result of applying a worktree. Paths are relative to the checkout's top."""
 
-    # This is False if there are conflicts. Then no file was changed.
+    # This is False if conflicts stopped it. Then no file was changed.
     applied: bool
     changed: list[str]
     conflicts: list[str]
     skipped: list[str]
+    # These conflicts can be written between markers. If `applied`, they were.
+    markable: list[str] = field(default_factory=list)
+    # This has the first few of those files, with the markers in them.
+    texts: dict[str, str] = field(default_factory=dict)
 
 
 def first_rows(rows: Sequence[str]) -> str:

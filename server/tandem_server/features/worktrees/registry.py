@@ -138,10 +138,10 @@ class Worktrees:
         async with self._open_changes(await self.get(name)) as (_, work):
             return Diff(await asyncio.to_thread(work.diff), work.skipped)
 
-    async def apply(self, name: str) -> Applied:
+    async def apply(self, name: str, markers: bool = False) -> Applied:
         """Merges a worktree's changes into its origin, as uncommitted changes."""
         async with self._changing:
-            return await uninterrupted(self._apply(await self.get(name)))
+            return await uninterrupted(self._apply(await self.get(name), markers))
 
     @asynccontextmanager
     async def planned_merge(self, worktree: Worktree) -> AsyncIterator[tuple[Merge, Sequence[str]]]:
@@ -193,17 +193,21 @@ class Worktrees:
             created_at=int(time.time()),
         )
 
-    async def _apply(self, worktree: Worktree) -> Applied:
+    async def _apply(self, worktree: Worktree, markers: bool) -> Applied:
         async with self._open_changes(worktree) as (checkout, work):
             head = await checkout.commit("HEAD")
             merge = await self._merge(worktree, work)
+            marked, texts = sorted(merge.marked), await asyncio.to_thread(merge.marked_texts)
+            if markers:
+                merge.accept_markers()
             if not await asyncio.to_thread(merge.write):
-                return Applied(False, [], merge.conflicts, work.skipped)
+                conflicts = sorted({*merge.conflicts, *marked})
+                return Applied(False, [], conflicts, work.skipped, marked, texts)
         commits = filter(None, dict.fromkeys([*worktree.applied_commits, head]))
         files = {name: new for name, (_, new) in work.files.items()}
         update = {"applied": worktree.applied | files, "applied_commits": tuple(commits)}
         await asyncio.to_thread(self._records.save, worktree.model_copy(update=update))
-        return Applied(True, sorted(merge.changes), [], work.skipped)
+        return Applied(True, sorted(merge.changes), marked, work.skipped, marked, texts)
 
     async def status(self, worktree: Worktree) -> Status:
         tips, settled = [f"refs/heads/{worktree.branch}", "HEAD"], worktree.applied_commits

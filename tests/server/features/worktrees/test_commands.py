@@ -109,3 +109,27 @@ async def test_a_worktree_sees_its_origins_other_worktrees_and_memories(human, p
 
     assert {each.worktree.name for each in listed.data} == {"one", "two"}
     assert [each.text for each in memories.data] == ["Use tabs."]
+
+
+async def test_conflicts_are_shown_and_can_be_written_between_markers(run, human, project):
+    made = (await human.call(WorktreeCreate(cwd=str(project), name="side-1a2b"))).worktree
+    write(project / ".git/info/exclude", ".env\n")
+    write(project / ".env", "API_KEY=hunter2-0123456789abcdef\n")
+    write(project / "README.md", "Mine: hunter2-0123456789abcdef\n")
+    for top, side in ((project, "mine"), (Path(made.path), "theirs")):
+        write(top / "new", f"same\n{side}\n")
+        write(top / "binary", f"\0{side}")
+    write(Path(made.path, "README.md"), "Theirs.\n")
+
+    stopped = (await run("worktree", "apply", "side", "--markers", code=1)).stderr
+    assert "cannot show the conflict in binary," in stopped
+    (project / "binary").unlink()
+    shown = (await run("worktree", "apply", "side", code=1)).stderr
+    assert "4  Theirs." in shown and "apply side-1a2b --markers" in shown and "hunter2" not in shown
+    assert (project / "new").read_text() == "same\nmine\n"
+
+    await run("worktree", "apply", "side", "--markers", code=1)
+    marked = "same\n<<<<<<< yours\nmine\n=======\ntheirs\n>>>>>>> side-1a2b\n"
+    assert (project / "new").read_text() == marked and (project / "binary").exists()
+    write(project / "new", "resolved\n")
+    assert "nothing to apply" in (await run("worktree", "apply", "side")).stdout

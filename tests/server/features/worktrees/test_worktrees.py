@@ -194,7 +194,7 @@ async def test_conflicts_are_all_named_and_change_nothing(worktrees, origin, tmp
     result = await worktrees.apply(made.name)
 
     conflicts = ["README.md", "binary", "both", "full", "lines", "out/file"]
-    assert result == Applied(False, [], conflicts, [])
+    assert result == Applied(False, [], conflicts, [], ["both", "lines"], result.texts)
     assert files(origin) == before and files(tmp_path / "outside") == {}
 
 
