@@ -78,6 +78,7 @@ _SELECTORS = ("--lf", "--last-failed", "--ignore", "--deselect", "-k", "-run", "
 # These run a command and do not pass its exit code on.
 _DROP_STATUS = {"find", "watch", "setsid", "coproc", "trap", "alias", "script", "xargs"}
 _NEVER_FAIL = {"echo", "printf", "true", "tail", "cat", "tee"}
+_READ_ALL = {"tail", "cat", "tee"}
 _PIPES = ("|", "|&")
 _MAX_DEPTH = 4
 # A longer script is not followed, since each check in it is compared with all of its commands.
@@ -108,6 +109,8 @@ class CheckCommand(Struct, frozen=True):
     scope: frozenset[str] = frozenset()
     # If the line exits with 0, the check ran and passed.
     visible: bool = True
+    # Its output goes into a pipe, which hides its exit code.
+    piped: bool = False
     # If the line fails, something other than a check may be the cause.
     shares_failure: bool = False
     # A later or an earlier part of the line may change files.
@@ -144,6 +147,23 @@ def checks_in(line: str) -> tuple[CheckCommand, ...]:
     return _read(line).checks if _MENTION.search(line) else ()
 
 
+def with_pipefail(line: str) -> str:
+    """Makes a line that ends like `pytest | tail` exit with the check's code.
+
+    Nothing else about the line changes: that is its only pipeline, nothing follows it, and its
+    filters read all of their input, so that the check is not cut short. Other lines stay as given.
+    """
+    checks, prefixed = checks_in(line), f"set -o pipefail; {line}"
+    if not (checks and checks[-1].piped and (sequence := split_sequence(line))):
+        return line
+    commands, between = sequence
+    pipes = [index for index, text in enumerate(between) if _operator(text) in _PIPES]
+    filters = commands[pipes[0] :] if pipes else []
+    if len(filters) != len(pipes) or not all(_program(each) in _READ_ALL for each in filters):
+        return line
+    return prefixed if any(each.visible for each in checks_in(prefixed)[-1:]) else line
+
+
 def runs_tests(line: str) -> bool:
     return any(check.kind == "test" for check in checks_in(line))
 
@@ -166,10 +186,12 @@ def _read(line: str, depth: int = 0) -> CommandLine:
     checks: list[CheckCommand] = []
     writes = may_fail = False
     for index in reversed(range(len(commands))):
+        visible = bool(parts[index].checks) and _is_visible(index, commands, between)
         checks += (
             replace(
                 check,
-                visible=check.visible and _is_visible(index, commands, between),
+                visible=check.visible and visible,
+                piped=check.piped or (not visible and _operator(between[index + 1]) in _PIPES),
                 shares_failure=check.shares_failure or may_fail,
                 precedes_writes=check.precedes_writes or writes,
                 follows_writes=check.follows_writes or any(each.writes for each in parts[:index]),

@@ -69,7 +69,7 @@ def evidence_of(turn: TurnState) -> Evidence | None:
         status = "passed"
     count = turn.view.changed_files or len(files)
     heading = f"{count:,} file{'' if count == 1 else 's'} changed" if count else "files changed"
-    verdict = _verdict(runs)
+    verdict = _verdict(turn, runs)
     return Evidence(
         status=status,
         summary=DOT.join(filter(None, (heading, verdict, test_changes))),
@@ -179,6 +179,12 @@ def _void(turn: TurnState, run: CheckRun) -> bool:
     return isinstance(item, CommandExecution) and _did_not_run(item, run.name)
 
 
+def _is_piped(turn: TurnState, run: CheckRun) -> bool:
+    item = turn.item(run.item_id)
+    checks = checks_in(item.command) if isinstance(item, CommandExecution) else ()
+    return any(check.piped and check.name == run.name for check in checks)
+
+
 def _outcome(turn: TurnState, item: CommandExecution, check: CheckCommand) -> Outcome:
     code = item.exit_code
     if code is None or not check.visible or _did_not_run(item, check.name):
@@ -237,7 +243,7 @@ def _changes(turn: TurnState) -> Iterator[float]:
             yield last + 0.5
 
 
-def _verdict(runs: list[CheckRun]) -> str:
+def _verdict(turn: TurnState, runs: list[CheckRun]) -> str:
     def names(outcome: str, current: bool = True) -> str:
         chosen = (run.name for run in runs if (run.outcome, run.current) == (outcome, current))
         return first_few(list(dict.fromkeys(chosen)), MAX_NAMED)
@@ -245,7 +251,8 @@ def _verdict(runs: list[CheckRun]) -> str:
     known = [f"{names(each)} {each}" for each in ("failed", "passed") if names(each)]
     phrases = [f"{', '.join(known)} after the last edit"] if known else []
     if unknown := names("unknown"):
-        phrases.append(f"result of {unknown} unknown")
+        piped = all(_is_piped(turn, r) for r in runs if r.current and r.outcome == "unknown")
+        phrases.append(f"result of {unknown} unknown{' (a pipe hid its exit code)' * piped}")
     if not any(run.current and run.kind == "test" for run in runs):
         earlier = [run for run in runs if run.kind == "test"][-1:]
         before = [f" ({r.name} {r.outcome} before it)" for r in earlier if r.outcome != "unknown"]

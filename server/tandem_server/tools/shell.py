@@ -22,6 +22,7 @@ from tandem_server.agent.terminals import Terminal
 from tandem_server.agent.tool import Action, BadArguments, ToolOutput
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Authority
+from tandem_server.core.check_commands import with_pipefail
 from tandem_server.core.command_kinds import sets_tracking
 from tandem_server.core.errors import Forbidden, NotFound
 from tandem_server.core.shell import commands_in
@@ -99,10 +100,11 @@ class ExecCommand(TypedTool):
             ports = tuple(sorted((*authority.host_ports, host_port)))
             authority = authority.model_copy(update={"host_ports": ports})
         started: list[Terminal] = []
+        line = await asyncio.to_thread(with_pipefail, self.cmd) if "|" in self.cmd else self.cmd
 
         async def run() -> ToolOutput:
             turn.visited.add(cwd)
-            started.append(await commands.start(turn, item_id, self.cmd, cwd, self.tty, authority))
+            started.append(await commands.start(turn, item_id, line, cwd, self.tty, authority))
             return await commands.wait(turn, started[0], self.yield_time_ms, self.max_output_tokens)
 
         added = f" with {escalation}" if escalation else ""
@@ -110,7 +112,7 @@ class ExecCommand(TypedTool):
         return Action(
             run,
             item=CommandExecution(
-                id=item_id, command=self.cmd, cwd=str(cwd), **escalation_fields(escalation)
+                id=item_id, command=line, cwd=str(cwd), **escalation_fields(escalation)
             ),
             need=RunCommand(
                 self.cmd,

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tandem_server.core.check_commands import checks_in, ran_no_tests
+from tandem_server.core.check_commands import checks_in, ran_no_tests, with_pipefail
 
 SEEN = {
     "pytest -q": "pytest",
@@ -107,3 +107,20 @@ def test_bash_fails_every_line_in_which_a_failing_check_is_taken_as_seen():
     driver = 'pytest() { return 1; }; for l; do (eval "$l"); [ $? = 0 ] && echo "$l" && echo; done'
     passed = subprocess.run(["bash", "-c", driver, "-", *lines], capture_output=True, text=True)
     assert len(lines) > 200 and passed.stdout == ""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "pytest | head",
+        "pytest | grep passed | tail",
+        "pytest | tail && git commit",
+        "pytest | tail; echo done",
+        "yes | head -1 && pytest | tail",
+        "set -o pipefail; pytest | tail",
+        "bash -c 'pytest | tail'",
+        "cat log | tail",
+    ],
+)
+def test_pipefail_is_not_added_where_it_would_do_more_or_less_than_show_the_result(line):
+    assert with_pipefail(line) == line

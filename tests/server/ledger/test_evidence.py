@@ -38,7 +38,9 @@ TURNS = [
     ([TEST, shell("echo good 5 > fee")], "untested", OUTDATED),
     ([shell("sh run_tests.sh && echo good 6 > fee")], "untested", OUTDATED),
     ([shell("echo good 7 > fee && sh run_tests.sh")], "passed", PASSED),
-    ([write("bad"), shell("sh run_tests.sh | tail")], "untested", "result of run_tests.sh unknown"),
+    ([write("good 8"), shell("sh run_tests.sh 2>&1 | tail -2")], "passed", PASSED),
+    ([write("bad 1"), shell("cd . && sh run_tests.sh | cat | tail")], "failed", "tests.sh failed"),
+    ([write("bad"), shell("sh run_tests.sh | head")], "untested", "unknown (a pipe hid its exit"),
     (
         [write("bad 2"), shell("cp fee $TMPDIR; echo good > fee; " + PUT_BACK)],
         "untested",
