@@ -22,13 +22,14 @@ _NO_SOCKET = re.compile(
 )
 _NO_TOKEN = re.compile(r"\bE40[13]\b|_FETCH_40[13]\b|\b401 (Unauthorized|Client Error)")
 _READ_ONLY = re.compile(r"read-only file system|\bEROFS\b", re.IGNORECASE)
+_WARNING = re.compile(r"warn(ing)?\b", re.IGNORECASE)
 _BUSY = re.compile(r"resource busy", re.IGNORECASE)
 # These backends' errors are also those of ordinary permissions, so they count only beside a path.
 _DENIED = {
     "landlock": re.compile(r"permission denied(?! \(publickey)|\bEACCES\b", re.IGNORECASE),
     "seatbelt": re.compile(r"operation not permitted|\bEPERM\b", re.IGNORECASE),
 }
-_ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`‘])(/[^\s'"`’:]+)(?!: line \d|[^\s'"`’:])""")  # noqa: RUF001
+_ABSOLUTE_PATH = re.compile(r"""(?:^|[\s'"`‘])(/[^\s'"`’:]+)(?!: line \d|:\d|[^\s'"`’:])""")  # noqa: RUF001
 _GIT_DATA = re.compile(r"\.git/|\.git['\"]|index\.lock")
 _INSTALLED = re.compile(r"site-packages/|node_modules/|install packages")  # Pip names no path.
 _GIT_CONTROL = re.compile(r"config file|\.git/(config|hooks)")
@@ -79,7 +80,8 @@ def denial_hint(
         return _hint(what, sorted(held | missing), authority)
     if authority.network and not authority.tokens and _NO_TOKEN.search(output):
         return _hint("the tokens in the package managers' settings", sorted(held), authority)
-    if refused:
+    # A tool that only warns, as of a cache that it could not write, has done its job.
+    if refused := [line for line in refused if failed or not _WARNING.search(line)]:
         path = _ABSOLUTE_PATH.search(refused[-1])
         what = f"access to {path[1][:200]}" if path else "a write outside the writable folders"
         return _hint(what, ["require_escalated"], authority)
@@ -103,7 +105,7 @@ def _is_refusal(line: str, authority: Authority, status: SandboxStatus) -> bool:
 
 def _hint(what: str, permissions: list[str], authority: Authority) -> str:
     if not authority.may_escalate:
-        return f"The sandbox probably refused {what}, which this task cannot be given."
+        return f"The sandbox probably refused {what}, which this turn cannot be given."
     return (
         f"The sandbox probably refused {what}; if the command needs it, run it again with "
         f"sandbox_permissions {json.dumps(permissions)} and a justification."

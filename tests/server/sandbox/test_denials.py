@@ -81,3 +81,12 @@ def test_a_hint_asks_for_more_than_the_command_had_and_never_for_less(output, gi
 
 def test_a_git_command_that_fails_with_all_it_needs_gets_no_hint():
     assert hint("fatal: bad revision", "bubblewrap", ["git"], failed=True, git=True) is None
+
+
+def test_a_warning_names_the_refused_path_and_only_if_the_command_failed():
+    warning = (
+        "  /v/_pytest/cacheprovider.py:475: PytestCacheWarning: could not write path "
+        "/w/.pytest_cache/nodeids: [Errno 30] Read-only file system"
+    )
+    assert hint(warning, "bubblewrap") is None
+    assert "access to /w/.pytest_cache/nodeids;" in hint(warning, "bubblewrap", failed=True)
