@@ -67,9 +67,20 @@ def listening(path: Path) -> bool:
     return link is not None
 
 
+def open_own_file(path: Path, flags: int = 0) -> int:
+    """Opens or creates a lock or a log that only its owner can read, and returns the descriptor."""
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o600)
+    except OSError as error:
+        raise ConnectionLost(
+            f"Cannot open {path}: {error.strerror}. Move it away, or make it and its folder "
+            "writable, and try again."
+        ) from error
+
+
 @contextmanager
 def locked(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = open_own_file(path)
     try:
         fcntl.flock(descriptor, operation)
         yield
@@ -97,7 +108,7 @@ def dial_or_start(home: Home, env: Mapping[str, str]) -> socket.socket:
     with locked(home.start_lock):
         if link := dial(home.socket):
             return link
-        with open(os.open(home.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as log:
+        with open(open_own_file(home.log, os.O_APPEND), "a+b") as log:
             start = log.tell()
             launch_daemon({**env, "TANDEM_HOME": str(home.root)}, log)
             if link := dial(home.socket):

@@ -27,7 +27,7 @@ GC_THRESHOLDS = (20_000, 2, 10)
 
 def take_lock(home: Home) -> int:
     """Locks the home, and returns the descriptor. It is never closed, so the lock lasts."""
-    descriptor = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = local.open_own_file(home.lock)
     deadline = time.monotonic() + PREDECESSOR_WAIT_S
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):

@@ -12,6 +12,7 @@ from support.installation import ended
 from support.raw import HELLO, Lines, Raw, said
 from support.watching import refused
 from tandem_protocol.errors import ErrorCode as Code
+from tandem_protocol.home import Home
 from tandem_protocol.methods.daemon import DaemonStatus
 from tandem_protocol.methods.threads import ThreadList
 from tandem_sdk import Client, ConnectionLost
@@ -146,3 +147,13 @@ async def test_a_newer_client_replaces_an_idle_daemon_only(
 
     assert newer.notice is None and await pid_of(newer) != old
     assert (await thread.run("And the older client?")).answer == "ok"
+
+
+@pytest.mark.executed
+@pytest.mark.parametrize("name", ["daemon.lock", "start.lock", "daemon.log"])
+async def test_a_folder_in_place_of_a_lock_or_log_gets_a_clear_error(tandem, name):
+    (path := Home.from_env(tandem.env).root / name).mkdir()
+    ran = await tandem.cli("threads")
+    path.rmdir()
+    assert ran.code == 1 and f"Cannot open {path}: Is a directory. Move it" in ran.stderr
+    assert "Traceback" not in ran.stderr
