@@ -45,12 +45,13 @@ class Terminal:
 
 
 @asynccontextmanager
-async def on_terminal(tandem, *arguments, env=None, size=(100, 30)):
+async def on_terminal(tandem, *arguments, env=None, size=(100, 30), typed=""):
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, size[::-1])
     modes = termios.tcgetattr(theirs)
     modes[3] &= ~termios.ECHO  # So that a key that comes back was drawn by the TUI.
     termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    os.write(ours, typed.encode())
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     env = {"TERM": "xterm-256color"} | (env or {})
     terminal = Terminal(ours, await tandem.spawn(*arguments, env=env, **streams))

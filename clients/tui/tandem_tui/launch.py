@@ -19,9 +19,9 @@ from tandem_sdk import Client, LiveThread, SdkError
 from tandem_sdk.display import counted, visible
 from tandem_sdk.lookup import find_thread, last_thread
 from tandem_sdk.rewind import undoable
-from tandem_tui.session import CLIENT_NAME, Session
+from tandem_tui.session import CLIENT_NAME, OutgoingMessage, Session
 from tandem_tui.terminal import restored_title
-from tandem_tui.text.shades import ask_terminal
+from tandem_tui.text.shades import ask_terminal, typed_ahead
 
 # Of a longer answer, leaving prints this many lines.
 ANSWER_LINES = 60
@@ -106,6 +106,8 @@ async def launch(
         await loading
         from tandem_tui.app import TandemApp
 
+        typed, submitted = typed_ahead(await probe)
+        submitted &= not images or bool(prompt)  # The images wait in the draft for their text.
         app = TandemApp(
             session,
             opening,
@@ -114,8 +116,10 @@ async def launch(
             picker=picker,
             board=board,
             folder=cwd if new_here else None,
-            typed=await probe,
+            typed="" if submitted else typed,
         )
+        if submitted:
+            session.held.append(OutgoingMessage(typed.strip(), typed))
         for number in (signal.SIGHUP, signal.SIGTERM):
             loop.add_signal_handler(number, app.exit)
         threading.Thread(target=_watch_for_hang_up, daemon=True).start()

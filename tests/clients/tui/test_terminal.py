@@ -173,3 +173,22 @@ async def test_a_daemon_that_cannot_start_is_reported_and_the_text_is_kept(tande
         await terminal.expect("Error: The daemon did not start")
         assert await terminal.child.wait() == 1
     assert DraftStore(home).read(str(tandem.project)) == "first\n\nsecond"
+
+
+@pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}])
+async def test_a_line_entered_before_the_first_frame_is_sent_once(tandem, model, env):
+    model.queue(text("One."), text("Two."))
+    async with on_terminal(tandem, env=env, typed="ahead\r") as terminal:
+        await terminal.expect("One.")
+        terminal.write("later\r")
+        await terminal.expect("Two.")
+    assert [each.count('"ahead"') for each in model.requests] == [1, 1]
+
+
+async def test_lines_pasted_before_the_first_frame_wait_in_the_draft(tandem, model):
+    model.queue(text("Heard."))
+    async with on_terminal(tandem, typed="one\r!two\r") as terminal:
+        await terminal.expect("!two")
+        terminal.write("three\r")
+        await terminal.expect("Heard.")
+    assert model.requests[0].count(r"one\n!two\nthree") == 1

@@ -21,7 +21,8 @@ Rgb = tuple[int, int, int]
 QUESTIONS = b"\x1b]11;?\x1b\\\x1b[c"
 BACKGROUND = re.compile(r"\x1b]11;rgba?:([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]+)", re.IGNORECASE)
 LAST_ANSWER = re.compile(rb"\x1b\[\?[\d;]*c")
-NOT_TEXT = re.compile(r"\x1b][^\a\x1b]*(\a|\x1b\\)|\x1b[\[O][0-?]*[@-~]|[\0-\t\v-\x1f\x7f]")
+ANSWERS = re.compile(r"\x1b][^\a\x1b]*(\a|\x1b\\)|\x1b\[\?[\d;]*c")
+NOT_TEXT = re.compile(r"\x1b[\[O][0-?]*[@-~]|[\0-\t\v-\x1f\x7f]")
 WAIT_S = 0.3
 REMOTE_WAIT_S = 2.0
 GREEN, RED = (46, 190, 90), (248, 70, 70)
@@ -48,7 +49,7 @@ def set_background(background: Rgb, *, true_colour: bool = True) -> None:
 
 
 def ask_terminal(env: Mapping[str, str]) -> str:
-    """Sets the shades from the terminal's answer. Returns the text that was typed meanwhile."""
+    """Sets the shades from the terminal's answer. Returns the keys that were pressed meanwhile."""
     if env.get("NO_COLOR") or not (env.get("COLORTERM") or "256" in env.get("TERM", "")):
         return ""
     before, heard = termios.tcgetattr(0), b""
@@ -68,4 +69,24 @@ def ask_terminal(env: Mapping[str, str]) -> str:
         red, green, blue = (int((digits * 2)[:2], 16) for digits in found.groups())
         true_colour = env.get("COLORTERM", "").lower() in ("truecolor", "24bit")
         set_background((red, green, blue), true_colour=true_colour)
-    return NOT_TEXT.sub("", text)
+    return ANSWERS.sub("", text)
+
+
+def typed_ahead(heard: str) -> tuple[str, bool]:
+    """Returns what was typed before the app took the keys, and whether Enter has submitted it.
+
+    `heard` is the part that `ask_terminal` read. Only one plain line counts as submitted. Several
+    may be a paste, which the terminal does not mark yet, and editing keys have had no effect.
+    """
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0, termios.TCSANOW)
+        if select.select([0], [], [], 0)[0]:
+            heard += ANSWERS.sub("", os.read(0, 1 << 16).decode(errors="replace"))
+    finally:
+        termios.tcsetattr(0, termios.TCSANOW, before)
+    heard = re.sub(r"\r\n?", "\n", heard).lstrip("\n")
+    text = NOT_TEXT.sub("", heard)
+    if text == heard and re.fullmatch(r".*[^\\\s] *\n+", text):
+        return text.rstrip(), True
+    return text, False
