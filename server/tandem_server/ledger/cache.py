@@ -8,7 +8,6 @@ A file holds the blobs of the packed turns, then the rest of the state as a pick
 Blobs never move or change, so a file grows by replacing only what follows them.
 """
 
-import io
 import logging
 import os
 import pickle
@@ -16,6 +15,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -31,7 +31,7 @@ from tandem_server.ledger.state import ThreadState
 log = logging.getLogger(__name__)
 
 # A shorter ledger is simply folded.
-MIN_BYTES = 1 << 19
+MIN_BYTES = 1 << 17
 # Turns are packed after each stretch of this size at the latest, which bounds their memory.
 PACK_BYTES = 4 << 20
 # These are the installation's digest, the pickle's offset, and the CRC-32 of all before them.
@@ -73,10 +73,12 @@ class StateCache:
         self._folder = folder
         self._installation = installation
         self._lock = threading.Lock()
+        # Loaded threads are cached one at a time, which also reuses the memory that it takes.
+        self.worker = ThreadPoolExecutor(1, "cache")
 
     def is_due(self, saved_size: int, size: int) -> bool:
         """Returns True if a ledger has grown enough to be worth checking and saving again."""
-        return size - saved_size >= max(self.min_bytes, min(size // 256, PACK_BYTES))
+        return size - saved_size >= max(4 * self.min_bytes, min(size // 256, PACK_BYTES))
 
     def fold(self, ledger: Path, size: int) -> Folded | None:
         """Returns the state of the ledger's first `size` bytes, and saves it for the next time.
@@ -132,11 +134,12 @@ class StateCache:
             file.flush()
             blobs.move_to(BlobFile(path))
             folded.saved_size = folded.size
-            pickler = pickle.Pickler(rest := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+            pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
             pickler.dispatch_table = {Secrets: lambda _: (Secrets, ())}
             pickler.dump(folded)
-            crc = zlib.crc32(rest.getvalue(), blobs.crc)
-            file.writelines([rest.getvalue(), TRAILER.pack(self._installation, blobs.size, crc)])
+            file.flush()
+            crc = _crc(file.fileno(), blobs.size, file.tell(), blobs.crc)
+            file.write(TRAILER.pack(self._installation, blobs.size, crc))
             file.truncate()
 
     def _read(self, thread_id: str) -> Folded | None:
@@ -144,13 +147,12 @@ class StateCache:
             with self._lock:
                 file = BlobFile(self._folder / thread_id)
                 installation, start, crc, end = _trailer(file)
-                if installation != self._installation or not start <= end:
+                if installation != self._installation or crc != _crc(file.descriptor, 0, end):
                     return None
-                rest = os.pread(file.descriptor, end - start, start)
-            if crc != zlib.crc32(rest, _crc(file.descriptor, 0, start)):
-                return None
-            folded: Folded = pickle.loads(rest)
-        except (OSError, OverflowError, struct.error, pickle.UnpicklingError, EOFError):
+                with open(file.descriptor, "rb", closefd=False) as rest:
+                    rest.seek(start)
+                    folded: Folded = pickle.load(rest)
+        except (OSError, OverflowError, ValueError, struct.error, pickle.UnpicklingError, EOFError):
             return None
         folded.state.turns.packed.blobs.move_to(file)
         return folded
@@ -171,8 +173,7 @@ def _ends_with(path: Path, blobs: Blobs) -> bool:
     return False
 
 
-def _crc(descriptor: int, start: int, end: int) -> int:
-    crc = 0
+def _crc(descriptor: int, start: int, end: int, crc: int = 0) -> int:
     for chunk in chunks_of(descriptor, start, end):
         crc = zlib.crc32(chunk, crc)
     return crc

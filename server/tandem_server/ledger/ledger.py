@@ -220,7 +220,8 @@ class Ledger:
             return
         self.cached_size = size
         with suppress(OSError, StorageError):  # The next append says what is wrong with the file.
-            if folded := await asyncio.to_thread(cache.fold, self.path, size):
+            loop = asyncio.get_running_loop()
+            if folded := await loop.run_in_executor(cache.worker, cache.fold, self.path, size):
                 self.state.pack(folded.state)
             else:
                 self.cached_size = None

@@ -92,8 +92,8 @@ class TurnRunner:
                 require_folder(request.principal, setup.authority.workspace, services.home)
             if not traits.needs_model:
                 return setup
-            if not state.turns.in_use:  # This unpacks a long thread's context, off the event loop.
-                history_of(state, None)
+            if not (state.turns.in_use or request.principal.role == "agent"):
+                history_of(state, None)  # This unpacks a long thread's context, off the event loop.
             rules, warnings = load_rules(setup), list(setup.warnings)
             loaded: dict[object, Any] = {
                 feature: feature.load(setup, warnings)
