@@ -31,12 +31,16 @@ class _AdaptingModel(ScriptedModel):
 class Model(_AdaptingModel):
     """Calls each tool in the form that the request offers: Codex's apply_patch is freeform."""
 
+    # Only the first request is parsed for these, or each step would include the parsing.
+    _freeform: set[str] | None = None
+
     def answer(self, request: Request) -> Reply:
         reply = super().answer(request)
-        if reply.content.calls:
+        if (freeform := self._freeform) is None:
             holders = (request.body, *request.body["input"])
             tools = (tool for holder in holders for tool in holder.get("tools") or ())
-            freeform = {tool["name"] for tool in tools if tool["type"] == "custom"}
+            freeform = self._freeform = {tool["name"] for tool in tools if tool["type"] == "custom"}
+        if reply.content.calls:
             reply.content.calls = [
                 _freeform(call) if call.name in freeform else call for call in reply.content.calls
             ]
