@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ GIT_PATH = (
 # With this variable set, the instructions, guards, commands and agents in the user's home folder
 # are not read. Those of the project and of the Tandem home still are.
 IGNORE_USER_FILES = "TANDEM_IGNORE_USER_FILES"
+
+
+def worktree_name(folder: str) -> str | None:
+    """Returns the name of the worktree that a folder lies in, going by its path alone."""
+    found = re.search(r"/tandem/worktrees/[0-9a-f]{8}/([^/]+)", folder)
+    return found[1] if found else None
 
 
 def user_folder(env: Mapping[str, str]) -> Path:

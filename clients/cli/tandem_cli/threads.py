@@ -3,6 +3,7 @@
 import os
 import shutil
 from datetime import datetime
+from pathlib import Path
 
 import click
 
@@ -19,7 +20,7 @@ from tandem_protocol.threads import Thread
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import Client
 from tandem_sdk.display import one_line, thread_title, undone_halves
-from tandem_sdk.lookup import default_thread, find_thread, last_thread, list_threads
+from tandem_sdk.lookup import default_thread, find_thread, last_thread, list_threads, worktrees_of
 from tandem_sdk.terminal import confirm, note, say, say_json
 
 TABLE_ROWS = 30
@@ -58,7 +59,7 @@ def _name(_: click.Context, __: click.Parameter, name: str | None) -> str | None
     "--cd",
     "cwd",
     type=click.Path(file_okay=False, resolve_path=True),
-    help="Only the threads of this folder.",
+    help="Only the threads of this folder and its worktrees.",
 )
 @click.pass_context
 def threads(
@@ -71,8 +72,8 @@ def threads(
 ) -> None:
     """List threads, the most recently used first.
 
-    In the commands below, THREAD is an id, the start of one, or a name. By default it is your
-    last thread in this folder, never a script's.
+    In the commands below, THREAD is an id, the start of one, a name, or a worktree's name. By
+    default it is your last thread in this folder, never a script's.
     """
     if search and len(search) > MAX_SEARCH_CHARS:
         raise click.UsageError(f"--search takes at most {MAX_SEARCH_CHARS} characters.")
@@ -87,6 +88,10 @@ def threads(
 async def _list(client: Client, as_json: bool, limit: int | None, **filters: object) -> None:
     found: list[Thread] = []
     more = False
+    if isinstance(cwd := filters["cwd"], str):
+        trees = await worktrees_of(client, cwd)
+        twins = (Path(tree.path, Path(cwd).relative_to(tree.origin)) for tree in trees)
+        filters["cwd"] = [cwd, *map(str, twins)]
     async for thread in list_threads(client, **filters):
         if more := len(found) == limit:
             break

@@ -4,10 +4,14 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tandem_protocol.errors import ErrorCode
+from tandem_protocol.home import worktree_name
 from tandem_protocol.methods.threads import ThreadList, ThreadRead
+from tandem_protocol.methods.worktrees import WorktreeInfo, WorktreeList
+from tandem_protocol.text import first_few
 from tandem_protocol.threads import Thread
 from tandem_sdk.client import Client
 from tandem_sdk.display import thread_title
@@ -31,9 +35,13 @@ async def list_threads(client: Client, **filters: Any) -> AsyncIterator[Thread]:
 
 
 async def find_thread(client: Client, wanted: str) -> str:
-    """Returns the id of the one thread, archived or not, that `wanted` fits in any case."""
+    """Returns the id of the one thread, archived or not, that `wanted` fits in any case.
+
+    Failing that, a worktree's name stands for the thread that was last used in it.
+    """
     key = wanted.strip().casefold()
     found: list[Thread] = []
+    in_worktree = None
     if key and key.isprintable():
         with suppress(RpcError):
             return (await client.call(ThreadRead(thread_id=key))).thread.id
@@ -41,6 +49,10 @@ async def find_thread(client: Client, wanted: str) -> str:
         async for thread in list_threads(client, archived=archived):
             if thread.id.startswith(key) or (thread.name or "").casefold() == key:
                 found.append(thread)
+            elif not in_worktree and worktree_name(thread.cwd) == key:
+                in_worktree = thread.id
+    if in_worktree and not found:
+        return in_worktree
     if len(found) == 1:
         return found[0].id
     if not found:
@@ -53,6 +65,14 @@ async def find_thread(client: Client, wanted: str) -> str:
         ErrorCode.INVALID_PARAMS,
         f"{len(found)} threads match {wanted!r}. Give more of the id:{''.join(rows)}",
     )
+
+
+async def worktrees_of(client: Client, cwd: str) -> list[WorktreeInfo]:
+    """Returns the worktrees made from the folder's checkout, or none if the client may not ask."""
+    with suppress(RpcError):
+        found = (await client.call(WorktreeList(cwd=cwd))).data
+        return [each.worktree for each in found if Path(cwd).is_relative_to(each.worktree.origin)]
+    return []
 
 
 async def last_thread(
@@ -71,6 +91,11 @@ async def last_thread(
     message = f"No thread has run in {cwd}. `tandem threads` lists those of every folder."
     if passed_over:
         message = f"Only scripts have run in {cwd}. To take their newest, give {passed_over}."
+    elif names := [tree.name for tree in await worktrees_of(client, cwd)]:
+        message = (
+            f"No thread has run in {cwd} itself. For one in its worktrees, give that worktree's "
+            f"name: {first_few(names, SHOWN_CANDIDATES)}."
+        )
     raise RpcError(ErrorCode.NOT_FOUND, message)
 
 

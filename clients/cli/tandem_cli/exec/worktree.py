@@ -31,6 +31,8 @@ async def new_worktree(
     finally:
         if not (unused and await _remove(name, job)):
             note(f"The work is in the worktree. Next: tandem worktree diff|apply|remove {name}")
+            if not job.ephemeral:
+                note(f"To ask for more there: tandem exec --thread {name} PROMPT")
 
 
 async def _remove(name: str, job: Job) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import orjson
 from pydantic import ValidationError
 
-from tandem_protocol.home import Home
+from tandem_protocol.home import Home, worktree_name
 from tandem_sdk.display import one_line
 from tandem_server.core.errors import NotFound
 from tandem_server.ledger import records as r
@@ -29,7 +29,10 @@ def read(ledger: Path) -> Contents:
 
 
 def find_ledger(wanted: str) -> Path:
-    """Finds a ledger by its path, or by its thread's id, the start of that id, or its name."""
+    """Finds a ledger by its path, or by its thread's id, the start of that id, or its name.
+
+    Failing that, a worktree's name stands for the thread that was last used in it.
+    """
     if os.path.isfile(wanted):
         return Path(wanted).resolve()
     key = wanted.strip().casefold()
@@ -37,6 +40,8 @@ def find_ledger(wanted: str) -> Path:
     found = [path for path in ledgers if path.stem == key] or [
         path for path in ledgers if path.stem.startswith(key) or _name(path).casefold() == key
     ]
+    if not found and (in_worktree := [path for path in ledgers if _worktree(path) == key]):
+        return max(in_worktree, key=os.path.getmtime)
     if not found:
         raise NotFound(
             f"{wanted!r} is neither a ledger file nor a thread's id or name. "
@@ -60,6 +65,13 @@ def find_task(wanted: str) -> Path | None:
             queued = (line for line in lines if line.startswith(b'{"type":"turn_queued"'))
             if any(field.lower() in line.lower() for line in queued):
                 return ledger
+    return None
+
+
+def _worktree(ledger: Path) -> str | None:
+    with ledger.open("rb") as lines, suppress(ValidationError):
+        header = r.Header.model_validate_json(lines.readline())
+        return None if header.parent else worktree_name(header.cwd)
     return None
 
 

@@ -8,7 +8,7 @@ from support.watching import git, until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_protocol.methods.memories import MemoryList, MemoryWrite
 from tandem_protocol.methods.worktrees import WorktreeCreate, WorktreeList
-from tandem_sdk.testing.model import shell
+from tandem_sdk.testing.model import shell, text
 
 COMMIT = "git add -A && git -c user.name=t -c user.email=t@example.invalid commit -qm Work"
 
@@ -133,3 +133,13 @@ async def test_conflicts_are_shown_and_can_be_written_between_markers(run, human
     assert (project / "new").read_text() == marked and (project / "binary").exists()
     write(project / "new", "resolved\n")
     assert "nothing to apply" in (await run("worktree", "apply", "side")).stdout
+
+
+async def test_a_worktrees_thread_is_found_from_the_origin_by_that_name(run, tandem, model):
+    model.queue(text("First."), text("Second."))
+    await tandem.cli("exec", "--worktree-name", "fix", "Mend it")
+    assert "Mend it" in (await run("threads", "-C", ".")).stdout
+    assert "worktree's name: fix." in (await tandem.cli("trace")).stderr
+    await tandem.cli("exec", "--thread", "fix", "One more")
+    assert model.requests[-1].count("Mend it") == 1
+    assert "One more" in (await run("trace", "fix")).stdout
