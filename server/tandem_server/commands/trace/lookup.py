@@ -70,7 +70,7 @@ def find_task(wanted: str) -> Path | None:
 
 def _worktree(ledger: Path) -> str | None:
     with ledger.open("rb") as lines, suppress(ValidationError):
-        header = r.Header.model_validate_json(lines.readline())
+        header = r.ThreadCreated.model_validate_json(lines.readline())
         return None if header.parent else worktree_name(header.cwd)
     return None
 
