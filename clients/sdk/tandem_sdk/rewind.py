@@ -38,7 +38,7 @@ async def rewind(thread: LiveThread, turn_id: str, **options: Any) -> Reverted:
         results.append(result)
         if not (result.applied or options.get("dry_run")):
             break
-    lists = ("edited", "others", "conflicts", "uncovered", "unrestored")
+    lists = ("edited", "others", "conflicts", "uncovered", "unrestored", "created", "deleted")
     joined = {name: _joined(results, name) for name in lists}
     return Reverted(turn_id=turn_id, applied=all(each.applied for each in results), **joined)
 

@@ -151,6 +151,9 @@ class Reverted(Wire):
     uncovered: list[str]
     # Changed by the turn, and beyond undo's reach. The workspace stands for files not known.
     unrestored: list[str] = Field(default_factory=list)
+    # Those of `edited` and `others` that the call brings back, and those that it deletes.
+    created: list[str] = Field(default_factory=list)
+    deleted: list[str] = Field(default_factory=list)
 
 
 class Revert(ThreadRequest):

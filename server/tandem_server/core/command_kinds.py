@@ -136,6 +136,17 @@ def git_needs(commands: Sequence[Command]) -> frozenset[str]:
     return frozenset({"git"} if any(map(is_git_write, commands)) else ())
 
 
+def git_writes(commands: Sequence[Command]) -> list[str]:
+    """Returns the subcommands with which a line may change a repository's data or a remote."""
+    found = []
+    for command in commands:
+        if call := _git_call(command):
+            found += [] if call.only_reads else [call.subcommand]
+        elif [word.text for word in command.words[:1]] == ["git"]:  # As with `-m "$(cat file)"`.
+            found += (word.text for word in command.words[1:2])
+    return [name for name in found if name in _GIT_WRITERS | _GIT_TRANSFERS]
+
+
 def sets_tracking(commands: Sequence[Command]) -> bool:
     """Returns True if a line may change branches' settings, and runs only git and readers."""
     others = [command for command in commands if not harmless_with(command)]

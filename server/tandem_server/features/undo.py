@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from tandem_protocol.diffs import file_sections
 from tandem_protocol.events import ThreadReverted
+from tandem_protocol.items import CommandExecution
 from tandem_protocol.kinds import KINDS
 from tandem_protocol.methods import turns as m
 from tandem_protocol.methods.codex import Rewound, ThreadRevert
@@ -16,7 +17,9 @@ from tandem_protocol.turns import Undone
 from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.turn import Turn
 from tandem_server.core.checkpoints import TurnFiles
+from tandem_server.core.command_kinds import git_writes
 from tandem_server.core.errors import FileError, NotFound, StorageError, TandemError
+from tandem_server.core.shell import commands_in
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import remembered_turns
 from tandem_server.ledger.state import ThreadState
@@ -32,6 +35,7 @@ from tandem_server.workspace.checkpoints.tracker import as_found
 from tandem_server.workspace.uncommitted import section_token, uncommitted_diff, work_tree
 
 SUMMARISED = "A later summary still covers this turn. The model is told that it was taken back."
+GIT_STAYS = "The turn ran {}. Any commit, branch, push or staged change that it made stays."
 TAKEN_BACK = (
     "The person took back these turns after they were summarised. Disregard what they asked for, "
     "and all that the summary says of them:"
@@ -113,6 +117,8 @@ async def undo_turn(
             except FileError as error:  # The undo failed. There was nothing wrong with the request.
                 raise StorageError(str(error)) from error
             result = Reverted(turn_id=turn.id, **asdict(outcome))
+            if not redo and (names := await asyncio.to_thread(_git_commands, turn)):
+                result.uncovered.append(GIT_STAYS.format(", ".join(names)))
         later = state.history.outlines((turn.position or 0) + 1)
         leaves = wanted.conversation > now.conversation
         summaries = [t for t in later if leaves and t.restarts_history and not t.is_task]
@@ -139,6 +145,17 @@ async def files_of(thread: LiveThread, caller: Subscriber, turn: TurnState) -> T
         boundaries = (await thread.setup_for(caller)).workspace.boundaries
         await thread.services.checkpoints.recover(thread.id, files.root, boundaries)
     return files
+
+
+def _git_commands(turn: TurnState) -> list[str]:
+    """Names the git commands of a turn whose effects undo does not take back."""
+    lines = (
+        item.command
+        for item in turn.view.items
+        if isinstance(item, CommandExecution) and item.outcome not in ("refused", "failedToStart")
+    )
+    names = (name for line in lines if "git" in line for name in git_writes(commands_in(line)))
+    return [f"`git {name}`" for name in dict.fromkeys(names)]
 
 
 def _wanted(turn: Outline, request: Revert, redo: bool) -> Undone:

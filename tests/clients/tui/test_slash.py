@@ -115,13 +115,13 @@ async def test_diff_undo_and_redo(tui, model, project):
         ui.press("escape")
         await ui.hides("Uncommitted changes")
         ui.send("/undo")
-        await ui.choose("changed while the turn's commands ran", "restore")
-        await ui.shows("Restored README.md, extra.", "undone (files and conversation)")
+        await ui.choose("changed while the turn's commands ran", "too")
+        await ui.shows("Restored README.md.", "Deleted extra.", "undone (files and conversation)")
         assert readme.read_text() == "A project.\n" and not (project / "extra").exists()
         ui.send("/redo")
         await ui.until(lambda: "Redid" in ui.screen or "Redo: these" in ui.screen)
         if "Redid" not in ui.screen:
-            await ui.choose("Redo: these", "restore")
+            await ui.choose("Redo: these", "too")
         await ui.shows("Redid")
         assert readme.read_text() == "Changed.\n"
 
@@ -131,6 +131,27 @@ async def test_diff_undo_and_redo(tui, model, project):
         await ui.choose("changed while the turn's commands ran", "leave")
         await ui.shows("No file was changed.")
         assert readme.read_text() == "My own edit.\n"
+
+
+async def test_enter_brings_back_a_deleted_folder_and_redo_says_that_it_deletes(
+    tui, model, project
+):
+    (project / ".gitignore").write_text("__pycache__/\n")
+    (project / "docs/__pycache__").mkdir(parents=True)
+    (project / "docs/__pycache__/conf.pyc").write_text("litter")
+    (project / "docs/page").write_text("text")
+    model.queue(shell("rm -rf docs"))
+    async with tui() as ui:
+        await ui.run("clean up")
+        ui.send("/undo")
+        await ui.shows("Undo would bring back: docs/page")
+        ui.press("enter")
+        await ui.shows("Restored docs/page.")
+        assert "in part" not in ui.screen and "__pycache__" not in ui.screen
+        ui.send("/redo")
+        await ui.shows("Redo would delete: docs/page")
+        ui.press("enter")
+        await ui.shows("Left as they are: docs/page.")
 
 
 async def test_plan_mode_reads_only_then_asks_to_go_ahead(tui, model, project):

@@ -113,3 +113,12 @@ async def test_halves_conflicts_forks_and_lost_snapshots_without_git(tandem, hum
     assert stored()
     await human.call(ThreadDelete(thread_id=fork.id))
     assert not stored()
+
+
+async def test_undo_says_that_a_commit_stays(human, model, project):
+    thread = await human.start_thread(project, sandbox="danger-full-access")
+    commit = 'git commit --allow-empty -m "$(echo Work)"'
+    model.queue(shell(f"git status; git branch; git add -A && {commit}"))
+    await thread.run("Commit it")
+    (sentence,) = (await human.call(TurnUndo(thread_id=thread.id))).uncovered
+    assert sentence.startswith("The turn ran `git add`, `git commit`. Any commit")

@@ -24,10 +24,6 @@ from tandem_tui.text.lines import DIM, WARN, Line, StaticBlock
 from tandem_tui.text.phrases import ago, file_names, turn_preview, typed_text
 from tandem_tui.widgets.controls import Entry
 
-OTHERS: list[Entry[Literal["keep", "revert"]]] = [
-    Entry("keep", "Leave them as they are"),
-    Entry("revert", "Restore them too"),
-]
 INIT = (
     "Write an AGENTS.md at this project's root, for a coding agent that is new here. Look through "
     "the project first. Give the exact commands that build, test and lint it, its layout, and the "
@@ -98,6 +94,7 @@ def _report_rewind(session: Session, turn: Turn, options: dict[str, Any], result
         rows.append(f"Restored {counted(len(restored), 'file')}: {names}.")
     if missed:
         rows.append(f"Not restored: {file_names(missed, session.cwd)}.")
+    rows += result.uncovered
     rows.append("/redo brings the turns back, one at a time.")
     session.ui.note("\n".join(rows), "warning" if missed else "info")
 
@@ -119,10 +116,7 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
                 return
             request.skip_conflicts = True
         if result.others:
-            title = f"{verb}: these files changed while the turn's commands ran"
-            why = Line(("By those commands, unless someone saved a file just then.", DIM))
-            intro = [Line(file_names(result.others, session.cwd)), why]
-            if not (others := await pick(session, title, OTHERS, intro)):
+            if not (others := await _ask_about_others(session, verb, result)):
                 return
             request.others = others
         result = await session.client.call(request)
@@ -134,6 +128,30 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
     session.ui.add_block(
         StaticBlock([Line((text, DIM), gutter=["  "]) for text in result.uncovered], gap=False)
     )
+
+
+async def _ask_about_others(
+    session: Session, verb: str, result: Reverted
+) -> Literal["keep", "revert"] | None:
+    """Enter includes the files only if all are missing now, since nothing can then be lost."""
+    created, deleted = set(result.created), set(result.deleted)
+    groups: dict[str, list[str]] = {}
+    for path in result.others:
+        fate = "bring back" if path in created else "delete" if path in deleted else "rewrite"
+        groups.setdefault(fate, []).append(path)
+    intro = [
+        Line((f"{verb} would {fate}: ", DIM), file_names(paths, session.cwd))
+        for fate, paths in groups.items()
+    ]
+    intro.append(Line(("Those commands changed them, unless someone saved just then.", DIM)))
+    entries: list[Entry[Literal["keep", "revert"]]] = [
+        Entry("keep", "Leave them as they are"),
+        Entry("revert", f"{verb} these too"),
+    ]
+    if created.issuperset(result.others):
+        entries.reverse()
+    title = f"{verb}: these files changed while the turn's commands ran"
+    return await pick(session, title, entries, intro)
 
 
 def _undo_report(
@@ -149,7 +167,12 @@ def _undo_report(
     rows = [
         f"{'Undid' if verb == 'Undo' else 'Redid'} {what}{' in part' if result.unrestored else ''}"
     ]
-    rows.append(f"Restored {file_names(restored, cwd)}." if restored else "No file was changed.")
+    gone = set(result.deleted)
+    for word, deletes in (("Restored", False), ("Deleted", True)):
+        if paths := [path for path in restored if (path in gone) == deletes]:
+            rows.append(f"{word} {file_names(paths, cwd)}.")
+    if not restored:
+        rows.append("No file was changed.")
     if result.unrestored:
         rows.append(f"Could not restore {file_names(result.unrestored, cwd)}.")
     if left:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tandem_protocol.turns import ChangedFile
 from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFiles
-from tandem_server.workspace.checkpoints.coverage import format_paths, with_reasons
+from tandem_server.workspace.checkpoints.coverage import LITTER, format_paths, with_reasons
 from tandem_server.workspace.checkpoints.history import (
     FileRow,
     ignored_content,
@@ -112,6 +112,8 @@ def turn_changes(store: Store, files: TurnFiles, *, for_undo: bool = False) -> T
                 # A command may make git data, and the sandbox makes and removes placeholders.
                 if path.name == ".git" and change.old and not change.new:
                     missed[str(path)] = gap.id
+            elif gap.id == "ignored" and LITTER.search(str(path)):
+                continue
             elif change.old is None and gap.id in ("ignored", "special"):
                 added[str(path)] = gap.id
             else:

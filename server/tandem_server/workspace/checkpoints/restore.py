@@ -137,6 +137,8 @@ class RestoreResult(Struct, frozen=True):
     conflicts: list[str]
     uncovered: list[str]
     unrestored: list[str]
+    created: list[str]
+    deleted: list[str]
 
 
 class Restoration:
@@ -193,6 +195,8 @@ class Restoration:
             conflicts=[printable(str(path)) for path in sorted(self._conflicts)],
             uncovered=found.uncovered,
             unrestored=list(map(printable, found.unrestored)),
+            created=[printable(str(change.path)) for change in self._named if not change.old],
+            deleted=[printable(str(change.path)) for change in self._named if not change.new],
         )
 
     def _store_replaced(self, store: Store) -> None:
