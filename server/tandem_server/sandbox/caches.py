@@ -136,6 +136,8 @@ class Fallback:
             self._pace.end()
         if "npm_config_cache" in env:
             env["NPM_CONFIG_CACHE"] = env["npm_config_cache"]
+        if "npm_config_store_dir" in env:  # From version 11, pnpm reads only its own prefix.
+            env["pnpm_config_store_dir"] = env["npm_config_store_dir"]
         if self._moves_gopath:
             env["GOPATH"] = f"{self._folder}/gopath"
         return env

@@ -27,7 +27,7 @@ from tandem_server.sandbox.output_log import OutputLog, SavedOutputs
 from tandem_server.sandbox.ports import Ports
 from tandem_server.sandbox.process import Launch, Process
 from tandem_server.sandbox.scratch import remove
-from tandem_server.sandbox.variables import command_env, sandbox_env
+from tandem_server.sandbox.variables import cache_variables_for, command_env, sandbox_env
 from tandem_server.sandbox.view import tools_in_tmp
 
 UNREAD_PROCESSES = 64
@@ -103,8 +103,8 @@ class Processes:
                 self._owners[sandbox.channel] = launch.owner
                 await self.ports.attach(sandbox.channel, sandbox.recipe, launch)
             if sandbox.folders:
-                env = sandbox_env(env, sandbox.folders, launch.authority.workspace_only)
-                env |= await sandbox.cache_env()
+                env = sandbox_env(env, sandbox.folders, launch.authority)
+                env |= cache_variables_for(launch.command, await sandbox.cache_env())
             env |= sandbox.recipe.env
             env["PWD"] = str(launch.cwd)
             spawned = launch

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from tandem_protocol.secrets import is_secret_name
+from tandem_server.core.authority import Authority
 from tandem_server.sandbox.scratch import Folders
 
 # Another agent's task gets only these variables, since any other value might be private.
@@ -22,6 +23,12 @@ _UNATTENDED = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
 }
 
+# With no network, these tools would wait and retry for up to minutes before they say so.
+_NO_RETRIES = dict.fromkeys(
+    ("npm_config_fetch_retries", "pnpm_config_fetch_retries", "PIP_RETRIES", "CARGO_NET_RETRY"), "0"
+)
+_NPM = re.compile(r"\bnp[mx]\b")
+
 
 def command_env(
     env: Mapping[str, str], drop: Collection[str], keep: Collection[str]
@@ -39,16 +46,24 @@ def command_env(
     return {name: value for name, value in possible if passes(name)} | _UNATTENDED
 
 
-def sandbox_env(env: dict[str, str], folders: Folders, workspace_only: bool) -> dict[str, str]:
+def sandbox_env(env: dict[str, str], folders: Folders, authority: Authority) -> dict[str, str]:
     """Returns a command's variables with its temp folder in them."""
     temp = str(folders.temp)
-    if workspace_only:
+    if authority.workspace_only:
         env = {n: v for n, v in env.items() if _BASIC.fullmatch(n)} | _UNATTENDED | {"HOME": temp}
     return {
         # A cache is another mount, or read-only, so uv could only warn that it cannot link.
         "UV_LINK_MODE": "copy",
+        **({} if authority.network else _NO_RETRIES),
         **env,
         **dict.fromkeys(("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"), temp),
         "TMPPREFIX": f"{temp}/zsh",
         "GIT_OPTIONAL_LOCKS": "0",
     }
+
+
+def cache_variables_for(command: str, caches: dict[str, str]) -> dict[str, str]:
+    """Keeps the variable that pnpm reads up to version 10 from npm, which warns about it."""
+    if _NPM.search(command) and "pnpm" not in command:
+        return {name: value for name, value in caches.items() if name != "npm_config_store_dir"}
+    return caches

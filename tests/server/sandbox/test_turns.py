@@ -130,3 +130,11 @@ async def test_a_required_sandbox_starts_while_the_model_thinks_and_runs_its_com
     await thread.finish(turn.id)
 
     assert (project / "ran").exists() and sandboxes() == early
+
+
+async def test_installers_give_up_at_once_offline_and_npm_gets_no_setting_of_pnpms(thread, model):
+    show = 'echo "$npm_config_fetch_retries,$PIP_RETRIES,${npm_config_store_dir:+old}"'
+    model.queue(shell(f": npm; {show}"), shell(f": pnpm; {show},${{pnpm_config_store_dir:+new}}"))
+    await thread.run("Install")
+    npm, pnpm = model.requests[-1].tool_outputs
+    assert (npm.split()[-1], pnpm.split()[-1]) == ("0,0,", "0,0,old,new")
