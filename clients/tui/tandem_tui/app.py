@@ -116,6 +116,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
             session,
             self.transcript,
             interrupts,
+            answers_question=lambda text: self.questions.take_letter(text),
             focus_question=lambda: self.questions.take_focus(),
             flashed=lambda: self.activity.flashed,
         )

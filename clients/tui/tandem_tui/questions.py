@@ -21,6 +21,7 @@ from tandem_tui.widgets.scroller import Scroller
 
 # A question takes no answer until it has been in view this long with no key pressed.
 QUIET_S = 0.7
+ERASERS = ("backspace", "delete", "ctrl+u", "ctrl+w", "ctrl+c")
 # The borders of the question and of the composer take this many rows.
 BORDER_ROWS = 4
 MIN_BODY_ROWS = 2
@@ -58,7 +59,9 @@ class Questions(Vertical, can_focus=True):
         self._tabbed = False
         # This is the letter of the answer that waits for Enter.
         self._picked = ""
-        # An arrow picked it, so it is not the start of a sentence.
+        # This letter was entered in the composer, and is picked once the wait is over.
+        self._entered = ""
+        # An arrow picked it or it was entered, so it is not the start of a sentence.
         self._by_arrow = False
         # The choices are drawn with these digits marked.
         self._marked = ""
@@ -87,6 +90,15 @@ class Questions(Vertical, can_focus=True):
             self.screen.set_focus(self)
         return self.current is not None
 
+    def take_letter(self, text: str) -> bool:
+        """Takes a message that is only the key of an answer. That still needs its own Enter."""
+        question = self.current
+        if not (question and len(text) == 1 and (text in question.keys or text in question.digits)):
+            return False
+        self._entered = text
+        self.disarm()
+        return True
+
     def intercept(self, event: events.Event) -> bool:
         """Returns whether the question took the input. Otherwise it goes to the focused widget.
 
@@ -96,8 +108,9 @@ class Questions(Vertical, can_focus=True):
         self._tabbed = key == "tab" and self.current is not None
         if self.current is None:
             return False
-        if not self.armed:
-            self.disarm()  # Any key anywhere starts the wait again.
+        # Any key anywhere starts the wait again. So does one that may empty the draft.
+        if not self.armed or (self.app.focused is self._composer and key in ERASERS):
+            self.disarm()
         elif self.app.focused is self and not self.current.answer.done():
             if self._choose(self.current, key):
                 return True
@@ -156,12 +169,15 @@ class Questions(Vertical, can_focus=True):
         composer = self._composer
         if self.screen.focused is composer and (self._tabbed or not composer.text):
             self.take_focus()
+            self._picked, self._by_arrow = self._entered, bool(self._entered)
+        self._entered = ""
         self._draw_keys()
 
     def _show_next(self) -> None:
         first = max(self._waiting, key=lambda question: question.urgent, default=None)
         if first is not self.current:
             self.current, self.display, self._tabbed = first, first is not None, False
+            self._entered = ""
             if first:
                 self._heading.show(first.heading)
                 self.body.show(_body(first, ""))

@@ -61,6 +61,21 @@ async def test_tab_straight_after_typing_reaches_the_question_once_it_is_safe(tu
         assert (project / "made").exists() and ui.draft == "and then"
 
 
+async def test_an_answers_letter_after_a_typo_is_not_sent_to_the_model(tui, model, project):
+    model.queue(escalated("touch made"))
+    async with tui() as ui:
+        ui.send("go")
+        await ui.until(lambda: ui.app.questions.armed)
+        ui.press("x")
+        await ui.shows("❯ x")
+        ui.press("backspace", "y", "enter")
+        await ui.shows("enter confirms: yes, once")
+        assert ui.draft == "" and not (project / "made").exists()
+        ui.press("enter")
+        await ui.ended()
+    assert (project / "made").exists() and model.requests[-1].count('"y"') == 0
+
+
 async def test_a_second_press_does_not_answer_the_next_question(tui, model, project):
     model.queue(escalated("touch one"), escalated("touch two"))
     async with tui() as ui:

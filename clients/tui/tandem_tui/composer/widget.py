@@ -45,6 +45,7 @@ class Composer(ReadlineArea, Listener):
         interrupts: Interrupts,
         *,
         focus_question: Callable[[], bool],
+        answers_question: Callable[[str], bool],
         flashed: Callable[[], str],
     ) -> None:
         super().__init__()
@@ -56,6 +57,7 @@ class Composer(ReadlineArea, Listener):
         self._view, self._interrupts = view, interrupts
         self._vim = Vim(self)
         self._focus_question, self._flashed = focus_question, flashed
+        self._answers_question = answers_question
         # This holds how far back in the history the draft is from, and the text that was put here.
         self._recalled = 0, ""
         self._drawn = ""
@@ -212,6 +214,8 @@ class Composer(ReadlineArea, Listener):
             elif delivery == "preempt" and session.my_queue:
                 session.interrupt()
             return
+        if not editing and self._answers_question(text.strip()):
+            return self.replace_draft("")
         name = None if editing else command_name(typed)
         if name and self.completions.is_custom(name):
             name = None  # It is sent as a message, which the daemon expands.
