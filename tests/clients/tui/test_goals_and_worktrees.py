@@ -48,6 +48,8 @@ async def test_a_second_goal_is_offered_a_worktree_whose_work_is_applied(
 
         (project / "b.txt").write_text("mine\n")
         await apply()
+        await ui.shows("<<<<<<< yours", "2  mine", "4  beta")
+        await ui.choose("Apply it with conflict markers", "nothing")
         await ui.shows("Nothing was changed")
         assert (project / "b.txt").read_text() == "mine\n"
         (project / "b.txt").unlink()
@@ -117,3 +119,18 @@ async def test_a_subagent_shows_live_asks_through_its_parent_and_opens(tui, tand
         ui.send("/agents")
         await ui.choose("ended    worker")
         await ui.shows("Subagent: worker", "1 + Noted.")
+
+
+async def test_a_goal_is_one_place_to_go_back_to(tui, model, project):
+    model.queue(text("Hello."), text("Not yet."), shell("touch made"), text("Now it is."))
+    async with tui() as ui:
+        await ui.run("first")
+        ui.send("/goal make the file --until test -e made")
+        await ui.shows("Goal met.")
+        await ui.ended(3)
+        ui.send("/rewind")
+        await ui.choose("Go back to just before")
+        await ui.choose("Take back to before")
+        await ui.shows("Went back to before")
+        undone = [bool(turn.undone) for turn in ui.thread.transcript.history]
+        assert undone == [False, True, True] and not (project / "made").exists()

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Literal
 
+from tandem_protocol.items import UserMessage
 from tandem_protocol.methods.turns import (
     DiffRead,
     Reverted,
@@ -34,14 +35,29 @@ INIT = (
 PROMPT_CHARS = 50
 
 
+def _starting_points(session: Session) -> list[Turn]:
+    """Returns the person's prompts, and the first turn of each stretch of work on a goal."""
+    turns = [turn for turn in session.transcript.history if undoable(turn, files=False)]
+    return [
+        turn
+        for before, turn in zip([None, *turns], turns, strict=False)
+        if session.is_mine(turn.sender)
+        if turn.traits.is_prompt or (turn.traits.works_on_goal and not _continues(before, turn))
+    ]
+
+
+def _continues(before: Turn | None, turn: Turn) -> bool:
+    has_objective = any(isinstance(item, UserMessage) for item in turn.items)
+    return bool(before and before.traits.works_on_goal) and not has_objective
+
+
 async def go_back(session: Session, _: str) -> None:
     if session.transcript.running or session.my_queue:
         raise SdkError(f"A turn is running. {session.keys.label('interrupt')} stops it first.")
     await session.load_older(everything=True)
     prompts = [
         Entry(turn, turn_preview(turn), ago(turn.started_at or 0))
-        for turn in reversed(session.transcript.history)
-        if turn.traits.is_prompt and session.is_mine(turn.sender) and undoable(turn, files=False)
+        for turn in reversed(_starting_points(session))
     ]
     if not prompts:
         raise SdkError("There is no prompt of yours to go back to.")
@@ -51,8 +67,8 @@ async def go_back(session: Session, _: str) -> None:
     if (options := await _choose_extent(session, turn, preview)) is None:
         return
     result = await rewind(session.thread, turn.id, skip_conflicts=True, **options)
-    if options.get("conversation", True):
-        session.ui.give_back(typed_text(turn))
+    if options.get("conversation", True) and (prompt := typed_text(turn)):
+        session.ui.give_back(prompt)
     _report_rewind(session, turn, options, result)
 
 
