@@ -42,11 +42,13 @@ FILE, WORKTREE, NAME = "written.txt", "side", "long"
 
 class Size(NamedTuple):
     threads: int
-    items: int  # Of the longest thread, and the lines of the file that it wrote last.
+    # The long thread has so many items, most of them edits, and then so many steps of one command.
+    items: int
+    steps: int
     files: int
 
 
-SIZES = (Size(10, 200, 100), Size(3000, 2000, 10_000))
+SIZES = (Size(10, 100, 50, 100), Size(3000, 1500, 500, 10_000))
 
 # Each command has a piece of what it must print. THREAD stands for the long thread's id.
 COMMANDS = {
@@ -109,9 +111,8 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     server = await stack.enter_async_context(running("tandem", Model()))
     await add_threads(server, size.threads)
     wire = await server.restart()
-    thread, cwd = await long_thread(server, wire, size.items // 2), str(server.workspace)
-    # That half is edits that came many to a step. This half is commands, each a step of its own.
-    for first in range(0, size.items // 2, STEPS_PER_TURN):
+    thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
+    for first in range(0, size.steps, STEPS_PER_TURN):
         server.model.queue(
             *(shell(f"seq {first + n} {first + n + 9}") for n in range(STEPS_PER_TURN))
         )
@@ -175,8 +176,8 @@ def main(words: tuple[str, ...], samples: int, markdown: bool) -> None:
     click.echo(f"\nexec_warm took {exec_ms:,.1f} ms.")
     for label, size in zip(("small", "large"), SIZES, strict=True):
         click.echo(
-            f"The {label} home has {size.threads:,} threads and one of {size.items:,} items, "
-            f"and its repository has {size.files:,} files."
+            f"The {label} home has {size.threads:,} threads, one of them with "
+            f"{size.items + size.steps:,} items, and its repository has {size.files:,} files."
         )
     click.echo(describe_machine())
     sys.exit(table.missed)
