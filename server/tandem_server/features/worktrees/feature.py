@@ -128,7 +128,7 @@ def _masked(caller: Caller, worktree: Worktree, texts: Iterable[str]) -> list[st
 
 def _conflicting_lines(text: str) -> str:
     """Returns the first lines that stand between conflict markers, with their numbers."""
-    rows, inside = [], False
+    rows, inside = list[str](), False
     for number, line in enumerate(text.split("\n"), 1):
         if inside := inside or line.startswith("<<<<<<< yours"):
             if len(rows) == SHOWN_CONFLICT_LINES:
