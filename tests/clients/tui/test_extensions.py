@@ -1,6 +1,9 @@
+import asyncio
 import json
 import sys
 
+from support.extending import write
+from support.mcp_server import serving, table
 from tandem_protocol.methods.daemon import TrustSet
 from tandem_protocol.methods.memories import MemoryList
 from tandem_sdk.testing.model import call, shell, text
@@ -123,3 +126,17 @@ async def test_a_custom_command_is_completed_and_sent(tui, model, project):
         ui.send("/custom:help")
         await ui.ended(3)
         assert [model.requests[-1].count(each) for each in ("Do v2.", "Their help.")] == [1, 1]
+
+
+async def test_a_files_command_is_offered_before_the_servers_have_answered(
+    tui, tandem, monkeypatch
+):
+    write(tandem.home.root / "commands/fix.md", "Fix it.")
+    async with serving() as url, tui() as ui:
+        tandem.configure(table("docs", url))
+        completions, known = ui.app.composer.completions, []
+        monkeypatch.setattr(completions, "offer", lambda _: known.append({*completions.custom}))
+        async with asyncio.timeout(60):  # A list waits only briefly for a server to start.
+            while "mcp__docs__explain" not in completions.custom:
+                await completions.list_commands()
+        assert known == [{"fix"}, {"fix", "mcp__docs__explain"}]

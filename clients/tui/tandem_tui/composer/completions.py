@@ -148,13 +148,16 @@ class Completions(Menu[str]):
     async def list_commands(self) -> None:
         session = self.session
         await session.opened.wait()
-        with suppress(SdkError):
-            request = CommandList(cwd=session.cwd, thread_id=session.thread.id)
-            found = (await session.client.connection.call(request)).data
-            custom = {CUSTOM_PREFIX * (each.name in COMMANDS) + each.name: each for each in found}
-            if custom != self.custom:
-                self.custom = custom
-                self._offer()
+        # The files' commands come first, since the thread's list waits for MCP servers to start.
+        for thread_id in (None, session.thread.id):
+            with suppress(SdkError):
+                request = CommandList(cwd=session.cwd, thread_id=thread_id)
+                found = (await session.client.connection.call(request)).data
+                custom = {} if thread_id else dict(self.custom)
+                custom |= {CUSTOM_PREFIX * (c.name in COMMANDS) + c.name: c for c in found}
+                if custom != self.custom:
+                    self.custom = custom
+                    self._offer()
 
     def is_custom(self, name: str) -> bool:
         """Returns True if the name calls a custom command.
