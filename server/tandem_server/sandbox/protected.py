@@ -167,6 +167,12 @@ def _hook_files(folder: Path) -> list[Path]:
     return []
 
 
+def _leads_back(commondir: Path) -> bool:
+    """Tells whether a worktree's `commondir` names the git folder that lists that worktree."""
+    is_plain = os.path.realpath(commondir) == str(commondir)
+    return is_plain and read_small(commondir) == "../.."
+
+
 def _mark(path: Path) -> object:
     link = os.readlink(path) if os.path.islink(path) else None
     try:
@@ -177,6 +183,9 @@ def _mark(path: Path) -> object:
         return link
     if status.st_size > _HASHED_BYTES:
         return link, status.st_ino, status.st_ctime_ns
+    # Each linked worktree has this file, which comes and goes with it and leads nowhere new.
+    if path.match("worktrees/*/commondir") and link is None and _leads_back(path):
+        return None
     if path.name == "config" and link is None:
         return os.fsencode(read_small(path))
     # Files are compared by content, since git rewrites its config without changing it.

@@ -110,6 +110,24 @@ def test_changes_to_config_and_hooks_are_noticed_and_commits_are_not(tree, git):
     }
 
 
+def test_a_worktree_that_comes_or_goes_is_no_change_unless_it_is_redirected(
+    tmp_path, git, make_repository
+):
+    main = make_repository(tmp_path / "main")
+    without = fingerprint(main)
+    git(main, "worktree", "add", tmp_path / "side")
+    assert changed(without, present := fingerprint(main)) == []
+    (link := main / ".git/worktrees/side/commondir").write_text("../../../../other\n")
+    assert changed(present, fingerprint(main)) == [link]
+    link.unlink()
+    (config := link.with_name("config")).write_text("[core]\n\tpager = x\n")
+    assert changed(present, fingerprint(main)) == [config]
+    config.unlink()
+    link.write_text("../..\n")
+    git(main, "worktree", "remove", tmp_path / "side")
+    assert changed(present, fingerprint(main)) == []
+
+
 def test_a_new_or_redirected_repository_is_noticed(workspace, make_repository):
     before = fingerprint(workspace)
     make_repository(workspace)
