@@ -60,7 +60,10 @@ def _show(found: Blame) -> None:
         how = "by an edit" if author.via == "edit" else "while its command ran"
         prompt = one_line(author.prompt)
         say(f"\n[{number}] thread {author.thread_id}, turn {author.turn_id}", fg="cyan")
-        say(f"    {when}, {sender_label(author.sender)}, {author.model or 'no model'}, {how}")
+        sender = sender_label(author.sender)
+        if author.parent_thread_id:
+            sender = f"assigned by the model of thread {author.parent_thread_id[:8]} for {sender}"
+        say(f"    {when}, {sender}, {author.model or 'no model'}, {how}")
         say(f"    > {prompt if len(found.lines) == 1 else shorten(prompt, PROMPT_CHARS)}")
     ours = sum(each.author is not None for each in found.lines)
     hint = " In the TUI, /blame FILE opens the turn." if ours else ""

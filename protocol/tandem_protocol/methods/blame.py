@@ -22,6 +22,8 @@ class Author(Wire):
     model: str | None = None
     # This is the message that started the turn, or else the goal that it worked on.
     prompt: str = ""
+    # For a subagent, this is the thread that spawned it. That thread's model wrote `prompt`.
+    parent_thread_id: str | None = None
     # In Unix seconds.
     written_at: int
     # With `command`, the lines appeared while one of the turn's commands ran.

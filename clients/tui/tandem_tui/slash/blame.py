@@ -55,7 +55,9 @@ async def _pick_line(session: Session, name: str, found: Blame) -> BlamedLine | 
 
 def _facts(session: Session, author: Author) -> list[str]:
     model = [one_line(author.model)] if author.model else []
-    return [session.name(author.sender), *model, ago(author.written_at)]
+    parent = author.parent_thread_id
+    sender = f"subagent of {parent[:8]}" if parent else session.name(author.sender)
+    return [sender, *model, ago(author.written_at)]
 
 
 async def _open(session: Session, author: Author, place: str) -> None:

@@ -86,6 +86,12 @@ def _requests(ledger: Path) -> dict[str, tuple[Sender, str]]:
     return found
 
 
+def _parent(ledger: Path) -> str | None:
+    with suppress(FileNotFoundError, ValueError), ledger.open("rb") as lines:
+        return r.ThreadCreated.model_validate_json(lines.readline()).parent
+    return None
+
+
 class BlameFeature(Feature):
     """Takes no part in turns. All that it needs is read from the ledgers when it is asked."""
 
@@ -155,6 +161,7 @@ class BlameFeature(Feature):
                     sender=sender,
                     model=write.model,
                     prompt=prompt,
+                    parent_thread_id=_parent(self._home.ledger(write.thread)),
                     written_at=write.end // 1000,
                     via="edit" if write.via == "edit" else "command",
                 )

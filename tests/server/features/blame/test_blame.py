@@ -131,7 +131,9 @@ async def test_what_git_brings_in_keeps_its_author(thread, project, do, prompts)
     assert await prompts("README.md") == [None, None, "Ours"]
 
 
-async def test_a_worktrees_lines_count_once_they_are_applied(human, thread, project, do, prompts):
+async def test_a_worktrees_lines_count_once_they_are_applied(
+    run, human, thread, project, do, prompts
+):
     made = (await human.call(WorktreeCreate(cwd=str(project), name="side"))).worktree
     await do(await human.start_thread(made.cwd), "Side", shell("echo Side. >> README.md"))
     rewrite(project / "README.md", "A project.\n", "A project.\nSide.\n")
@@ -147,6 +149,8 @@ async def test_a_worktrees_lines_count_once_they_are_applied(human, thread, proj
     (name,) = [i.subagent.worktree for i in turn.items if getattr(i, "subagent", None)]
     await do(thread, "Apply", call("apply_worktree", worktree=name))
     assert await prompts("new") == ["Work"]
+    shown = (await run("blame", project / "new")).stdout
+    assert f"assigned by the model of thread {thread.id[:8]} for person" in shown
 
 
 async def test_a_change_during_two_turns_commands_is_nobodys(
