@@ -5,15 +5,18 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from typing import Protocol
 
 from tandem_protocol.home import Home
 from tandem_server.commands.trace.lookup import store_beside
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import FileEntry, TurnFiles
+from tandem_server.core.config_files import home_config
 from tandem_server.core.errors import FileError, NotFound
 from tandem_server.core.repository import find_repository
-from tandem_server.workspace.checkpoints.changes import turn_changes
+from tandem_server.workspace.checkpoints.changes import IGNORED, turn_changes
+from tandem_server.workspace.checkpoints.coverage import format_paths
 from tandem_server.workspace.checkpoints.listing import (
     Listing,
     before_edits,
@@ -29,6 +32,7 @@ from tandem_server.workspace.checkpoints.store import (
     is_folder,
     is_left_out,
 )
+from tandem_server.workspace.copier import Copier, NotCopied, is_dependency
 
 
 class Source(Protocol):
@@ -88,6 +92,8 @@ class Snapshots:
             copy.mkdir()
             self._bring(self._store, listed := listing_of(self._store, first.before))
             notes = describe_left_out(listed, self._root)
+            if own:
+                notes = self._add_dependencies(home, listed)
         elif own and self._root.is_dir():
             copy.mkdir()
             notes, earlier = self._fill_from_folder(home), self._turns
@@ -110,8 +116,25 @@ class Snapshots:
             self._bring(store, listed)
         return [
             "The thread has no snapshot, so this is its folder as it is now, less its edits.",
-            *describe_left_out(listed, self._root),
+            *self._add_dependencies(home, listed),
         ]
+
+    def _add_dependencies(self, home: Home, listed: Listing) -> list[str]:
+        """Copies the installed packages that the listing leaves out, as a worktree gets them."""
+        config, root = home_config(home), self._root
+        boundaries = Boundaries.of(home, os.environ, config.hidden_paths, str(root))
+        copier = Copier(root, self._copy, boundaries, config.worktrees.copy_bytes, Event())
+        rest, copied = dict(listed), list[str]()
+        for path in sorted(p for p, entry in listed.items() if entry == IGNORED):
+            if root in path.parents and ".." not in path.parts:
+                name = str(path.relative_to(root))
+                with suppress(NotCopied, FileError):  # It is then named among what is lacking.
+                    if is_dependency(root, name):
+                        (copier.copy_folder if path.is_dir() else copier.copy_file)(name)
+                        copied.append(name)
+                        del rest[path]
+        note = f"Dependencies are copied as they are now: {format_paths(copied, str(root))}."
+        return [note] * bool(copied) + describe_left_out(rest, root)
 
     def before(self, turn: TurnFiles) -> None:
         wanted: Listing = {}

@@ -16,7 +16,6 @@ from tandem_server.features.worktrees.checkout import (
     OpenCheckout,
     open_checkout,
 )
-from tandem_server.features.worktrees.copier import Copier
 from tandem_server.features.worktrees.extras import Extras, filtered_files
 from tandem_server.features.worktrees.records import (
     ORIGINALS,
@@ -24,6 +23,7 @@ from tandem_server.features.worktrees.records import (
     WorktreeError,
 )
 from tandem_server.workspace.checkpoints.store import Store
+from tandem_server.workspace.copier import Copier
 from tandem_server.workspace.files import file_errors, open_file
 from tandem_server.workspace.git import git
 from tandem_server.workspace.text import printable

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from tandem_server.core.repository import read_small
 from tandem_server.features.worktrees.checkout import OpenCheckout
-from tandem_server.features.worktrees.copier import Copier, NotCopied
 from tandem_server.features.worktrees.records import Worktree, first_rows
+from tandem_server.workspace.copier import Copier, NotCopied, is_dependency
 from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.text import printable
@@ -29,13 +29,9 @@ FILTERED = (".", ":(exclude,attr:!filter)", ":(exclude,attr:-filter)")
 STORED_FORMS = (b"version https://git-lfs.", b"\0GITCRYPT")
 GITLINK = "160000"
 
-# Ignored paths with these names, and ignored folders that hold a marker, are copied.
-DEPENDENCIES = re.compile(
-    r"(^|/)(node_modules|bower_components|vendor|vendor/bundle|Pods|deps|__pypackages__"
-    r"|[^/]+\.egg-info|\.yarn|\.yarn/[^/]+|\.pnp\.[^/]+)/?$"
-)
+# Ignored folders with these names, or that hold the marker, are build caches.
 CACHES = re.compile(r"(^|/)(target|_build|\.gradle|\.turbo|\.parcel-cache|\.?zig-cache)/$")
-VIRTUALENV_MARKER, CACHE_MARKER = "pyvenv.cfg", "CACHEDIR.TAG"
+CACHE_MARKER = "CACHEDIR.TAG"
 # Nobody misses these.
 LITTER = re.compile(r"(^|/)(__pycache__/|\.DS_Store|\.idea/|\.vscode/|[^/]*\.(pyc|log|swp))$")
 
@@ -126,7 +122,7 @@ class Extras:
             for name in sorted(ignored):
                 if name.startswith(chosen):  # Git also lists what a folder's own .gitignore names.
                     continue
-                if DEPENDENCIES.search(name) or os.path.exists(origin / name / VIRTUALENV_MARKER):
+                if is_dependency(origin, name):
                     packages.append(name)
                 elif CACHES.search(name) or os.path.exists(origin / name / CACHE_MARKER):
                     caches.append(name)

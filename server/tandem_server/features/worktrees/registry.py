@@ -24,7 +24,6 @@ from tandem_server.features.worktrees.checkout import (
     open_checkout,
     unmerged_commits,
 )
-from tandem_server.features.worktrees.copier import Copier
 from tandem_server.features.worktrees.create import (
     Origin,
     check_out,
@@ -43,6 +42,7 @@ from tandem_server.features.worktrees.records import (
     WorktreeError,
 )
 from tandem_server.workspace.checkpoints.store import Store
+from tandem_server.workspace.copier import Copier
 from tandem_server.workspace.git import git
 
 

@@ -112,3 +112,14 @@ async def test_what_cannot_be_replayed_says_what_is_missing(run, project, tmp_pa
 )
 def test_only_times_addresses_and_the_folder_may_differ(recorded, replayed, same):
     assert (Comparison("/a/b", "/copy", False).changes(recorded, replayed) == "") == same
+
+
+async def test_a_replay_gets_a_copy_of_the_installed_dependencies(thread, model, project, run):
+    (project / ".gitignore").write_text(".venv/\n")
+    (project / ".venv/bin").mkdir(parents=True)
+    (project / ".venv/pyvenv.cfg").touch()
+    (project / ".venv/bin/tool").write_text(f"cat {project}/README.md\n")
+    model.queue(shell("sh .venv/bin/tool"))
+    await thread.run("Use the tool")
+    (project / "README.md").write_text("Changed since.\n")
+    assert "No divergence: 1 call" in (await run("replay", thread.id)).stdout

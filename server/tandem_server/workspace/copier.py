@@ -1,4 +1,4 @@
-"""Copies files and folders from a checkout into its new worktree.
+"""Copies files and folders from a checkout into its new worktree, or into a replay's copy.
 
 These are copies and never hard links, so nothing done in the worktree reaches the origin. A command
 may be changing the origin meanwhile, so no link in it is ever followed.
@@ -27,10 +27,19 @@ NAMES_THE_PROJECT = re.compile(
     r"/(\.?bin/[^/]+|[^/]+\.(pth|egg-link)|__editable__[^/]*\.py|_[^/]*_editable[^/]*\.py"
     r"|direct_url\.json|\.pnpm-workspace-state[^/]*\.json)$"
 )
+DEPENDENCIES = re.compile(
+    r"(^|/)(node_modules|bower_components|vendor|vendor/bundle|Pods|deps|__pypackages__"
+    r"|[^/]+\.egg-info|\.yarn|\.yarn/[^/]+|\.pnp\.[^/]+)/?$"
+)
 MAX_REWRITTEN_BYTES = 1 << 20
 CHUNK_BYTES = 1 << 30
 # An empty file takes time and an inode too.
 LEAST_FILE_BYTES = 4096
+
+
+def is_dependency(origin: Path, name: str) -> bool:
+    """Tells whether an ignored path holds installed packages. This blocks."""
+    return bool(DEPENDENCIES.search(name)) or os.path.exists(origin / name / "pyvenv.cfg")
 
 
 class NotCopied(TandemError):
