@@ -167,8 +167,6 @@ class McpLease:
                     "is down" if any(t.server == each.name for t in self._tools) else "is left out"
                 )
                 notes.append(f"MCP server {each.name!r} {state}: {each.reason}")
-            elif each.state == "disabled" and each.name in required:
-                notes.append(f"MCP server {each.name!r} is required, but has enabled = false.")
         warnings, self._warned = [note for note in notes if note not in self._warned], set(notes)
         return self._tools, warnings
 

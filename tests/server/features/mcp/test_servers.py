@@ -150,9 +150,7 @@ async def test_a_required_server_and_a_trial_are_waited_for(user):
     assert len(user.offered) == 12
     with pytest.raises(TandemError, match=r"'needed' is required, and .*startup_timeout_sec"):
         await user.sync(needed=user.odd("slow", required=True, startup_timeout_sec=0.2))
-    assert await user.sync(needed=user.odd("crash", required=True, enabled=False)) == [
-        "MCP server 'needed' is required, but has enabled = false."
-    ]
+    assert await user.sync(needed=user.odd("crash", required=True, enabled=False)) == []
 
     servers = {"fine": user.odd(), "needed": user.odd("crash", required=True)}
     assert await user.lease.try_out(servers, user.folder, user.env) == []
