@@ -86,6 +86,16 @@ ELSEWHERE = {
     "apply": "`tandem worktree apply` brings in a worktree's changes.",
     "init": "In the TUI, /init has an AGENTS.md written.",
     "sessions session": "`tandem threads` lists the threads.",
+    "status": "`tandem daemon status` shows the daemon, and /status in the TUI a thread.",
+    "stop restart": "`tandem daemon stop` stops the daemon. The next command starts it again.",
+    "list ls history": "`tandem threads` lists the threads.",
+    "cost stats": "`tandem usage` shows tokens and cost.",
+    "log logs": "`tandem trace` shows what a thread did.",
+    "redo": "`tandem undo --redo` puts back a turn.",
+    "new start chat": "`tandem` alone starts a thread.",
+    "diff model permissions compact context export rewind skills hooks agents extensions": (
+        "In the TUI, type it with a slash in front."
+    ),
     "continue": "`tandem --continue` goes on with your last thread.",
 }
 TYPO_SIMILARITY = 0.75

@@ -200,3 +200,11 @@ main(["completion", "bash"])
     done = subprocess.run([sys.executable, "-I", "-c", program], capture_output=True, text=True)
 
     assert (done.returncode, done.stdout, done.stderr) == (3, "buffered\nthread\nhandler\n", "")
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"), [("status", "tandem daemon status"), ("diff", "with a slash")]
+)
+async def test_a_commands_name_alone_is_not_sent_as_a_prompt(tandem, word, advice):
+    ran = await tandem.cli(word)
+    assert ran.code == 2 and advice in ran.stderr
