@@ -15,7 +15,7 @@ from tandem_server.agent.context import (
 from tandem_server.agent.dispatch import dispatch
 from tandem_server.agent.drafts import StreamedReply
 from tandem_server.agent.limits import Repeats, require_budget
-from tandem_server.agent.output_schema import OutputSchema
+from tandem_server.agent.output_schema import OutputSchema, without_fence
 from tandem_server.agent.replies import Flaw, Retries, flaw_of
 from tandem_server.agent.request import Fallbacks, record_request, send_request
 from tandem_server.agent.turn import Turn
@@ -148,7 +148,7 @@ class Sampler:
 
     def _record(self, reply: Finished, flaw: Flaw | None, drafts: StreamedReply) -> None:
         turn = self._turn
-        parts = list(reply.parts)
+        parts = without_fence(turn, list(reply.parts))
         dropped = flaw is not None and not flaw.partial
         if dropped:
             parts = [part for part in parts if not isinstance(part, ToolCall)]

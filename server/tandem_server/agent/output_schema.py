@@ -1,5 +1,6 @@
 """Holds a turn's final answer to the JSON Schema that its sender gave."""
 
+import re
 from typing import Any
 
 import orjson
@@ -10,6 +11,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from tandem_server.agent.turn import Turn
+from tandem_server.core.conversation import Part, Text, ToolCall
 from tandem_server.core.errors import TandemError
 from tandem_server.core.limits import cpu_limit
 
@@ -17,6 +19,7 @@ MAX_CORRECTIONS = 2
 MAX_SCHEMA_BYTES = 64 << 10
 MAX_CPU_S = 1
 TOO_SLOW = f"outputSchema takes over {MAX_CPU_S} s to check. Simplify its patterns and references."
+FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```", re.DOTALL | re.IGNORECASE)
 Schema = dict[str, Any]
 
 
@@ -29,6 +32,19 @@ def require_valid_schema(schema: Schema) -> None:
     except (SchemaError, TypeError) as error:
         problem = error.message if isinstance(error, SchemaError) else error
         raise TandemError(f"outputSchema is not a valid JSON Schema: {problem}") from error
+
+
+def without_fence(turn: Turn, parts: list[Part]) -> list[Part]:
+    """Takes away the code fence that many models put around an answer that must be JSON alone."""
+    request = turn.state.request
+    if not request or request.output_schema is None or any(isinstance(p, ToolCall) for p in parts):
+        return parts
+    return [
+        part.model_copy(update={"text": found[1].strip()})
+        if isinstance(part, Text) and (found := FENCED.fullmatch(part.text.strip()))
+        else part
+        for part in parts
+    ]
 
 
 class OutputSchema:

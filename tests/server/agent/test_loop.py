@@ -179,3 +179,11 @@ async def test_with_no_config_a_key_or_a_local_server_is_found(tandem, model, pr
         thread = await (await tandem.client(env=env)).start_thread(project)
         assert (await thread.run("Hi")).answer == "ok"
         assert model.requests[-1].wire_api == wire_api
+
+
+async def test_a_fence_is_taken_from_an_answer_only_if_it_must_fit_a_schema(thread, model):
+    fenced = '```json\n{"n": 1}\n```\n'
+    model.queue(text(fenced), text(fenced))
+    turn = await thread.run("Count", output_schema={"type": "object"})
+    assert (turn.answer, len(model.requests)) == ('{"n": 1}', 1)
+    assert (await thread.run("Again")).answer == fenced
