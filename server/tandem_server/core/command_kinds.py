@@ -37,6 +37,11 @@ _HARMLESS_SETTING = re.compile(r"user\.(name|email)=.*|core\.editor=(true|:)|com
 # These options name a program, or a file to write. Git takes any unambiguous start of each.
 _PROGRAM_OPTIONS = {"--exec", "--open-files-in-pager", "--output", "--receive-pack", "--strategy"}
 _PROGRAM_OPTIONS |= {"--upload-pack", "--unsafe-paths"}
+_DOWNLOADS = re.compile(
+    r"(\S*/)?((npm|pnpm|yarn|bun) (install|i|ci|add|update)|(uv |python\S* -m )?pip3? install"
+    r"|(uv|poetry) (add|sync|lock|install)|cargo (add|fetch|install|update)|git clone"
+    r"|go (get|mod download|mod tidy)|(bundle|gem|composer) install)( |$)"
+)
 _PROGRAM_LETTERS = {"grep": "O", "merge": "s", "pull": "s", "rebase": "sx"}
 
 
@@ -145,6 +150,13 @@ def git_writes(commands: Sequence[Command]) -> list[str]:
         elif [word.text for word in command.words[:1]] == ["git"]:  # As with `-m "$(cat file)"`.
             found += (word.text for word in command.words[1:2])
     return [name for name in found if name in _GIT_WRITERS | _GIT_TRANSFERS]
+
+
+def likely_needs(commands: Sequence[Command]) -> frozenset[str]:
+    """Returns the escalations that a line will probably need. It is a forecast, and grants none."""
+    lines = (" ".join(word.text for word in each.words).strip() for each in commands)
+    needs = {"network"} if any(map(_DOWNLOADS.match, lines)) else set()
+    return git_needs(commands) | needs | ({"git"} if git_writes(commands) else set())
 
 
 def sets_tracking(commands: Sequence[Command]) -> bool:

@@ -121,6 +121,23 @@ async def test_policy_check_explains_and_runs_nothing(run, tandem, project):
     assert str(rules) in (await run("policy", "check", "ls", code=2)).stderr
 
 
+async def test_policy_check_foresees_the_escalation_that_a_command_needs(tandem, run):
+    async def said(line, code):
+        return (await run("policy", "check", "--", line, code=code)).stdout.partition("\n")[0]
+
+    for line, need in (("git push", "git+network"), ("npm ci", "network"), ("git add *.py", "git")):
+        first = await said(line, 1)
+        assert first.startswith("ask: ") and f"need the {need} escalation" in first
+    write(tandem.home.root / "rules.toml", 'allow = [{ prefix = "git add", escalation = "git" }]')
+    assert (
+        await said("git add -A", 0)
+        == "run: It will probably need the git escalation. Rules allow it."
+    )
+    assert (await said("git add -A && git commit -m x", 1)).startswith("ask: ")
+    tandem.configure("sandbox_workspace_write.network_access = true")
+    assert await said("npm ci", 0) == "run: It needs no approval."
+
+
 async def test_checks_run_in_the_sandbox_after_an_edit(tandem, thread, model, project):
     outside = tandem.user / "escaped"
     tandem.configure(

@@ -9,12 +9,14 @@ from typing import Literal
 from msgspec.structs import replace
 
 from tandem_protocol.base import Empty
-from tandem_protocol.items import escalation_fields
+from tandem_protocol.items import escalation_fields, escalation_of
 from tandem_protocol.methods import extensions as m
 from tandem_server.agent.instructions import find_instructions
 from tandem_server.agent.setup import Setup, load_rules
 from tandem_server.core.boundaries import SKILL_FOLDERS
+from tandem_server.core.command_kinds import likely_needs
 from tandem_server.core.errors import ConfigError
+from tandem_server.core.shell import commands_in
 from tandem_server.policy import locations, trust
 from tandem_server.policy.approval import Allow, Ask, RunCommand, decide
 from tandem_server.policy.guards import GuardSource
@@ -120,18 +122,25 @@ async def check(caller: Caller, request: m.PolicyCheck) -> m.Judgement:
     authority = setup.authority
     status = await caller.daemon.services.launcher.status(setup.config.sandbox_backend)
     bare = authority.sandboxed and status.backend is None
+    needs = likely_needs(await asyncio.to_thread(commands_in, request.command))
+    held = {"network": authority.network, "git": not status.protects_git}
+    lacking = {power for power in needs if authority.sandboxed and not held[power]}
+    escalation = "unsandboxed" if bare else escalation_of(lacking)
+    why = f"It will probably need the {escalation} escalation." if lacking and not bare else ""
     need = RunCommand(
-        request.command, authority.workspace, "unsandboxed" if bare else None, "", not bare, ruling
+        request.command, authority.workspace, escalation, why, not bare, ruling, rules_escalate=True
     )
     verdict = decide(need, authority)
     outcome: Literal["run", "ask", "refuse"] = "refuse"
+    reason = verdict.reason
     if isinstance(verdict, Allow):
         outcome = "run"
+        reason = "Rules allow it." if ruling.decision == "allow" else "It needs no approval."
     elif isinstance(verdict, Ask):
         outcome = "ask"
     return m.Judgement(
         outcome=outcome,
-        reason=verdict.reason,
+        reason=reason if why in reason else f"{why} {reason}",
         rules=ruling.explain(),
         warnings=list(setup.warnings),
     )
