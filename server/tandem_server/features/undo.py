@@ -35,7 +35,10 @@ from tandem_server.workspace.checkpoints.tracker import as_found
 from tandem_server.workspace.uncommitted import section_token, uncommitted_diff, work_tree
 
 SUMMARISED = "A later summary still covers this turn. The model is told that it was taken back."
-GIT_STAYS = "The turn ran {}. Any commit, branch, push or staged change that it made stays."
+GIT_STAYS = (
+    "The turn ran {}. Any commit, push, staging or change of branch stays. "
+    "Files are restored on the branch that you are on now."
+)
 TAKEN_BACK = (
     "The person took back these turns after they were summarised. Disregard what they asked for, "
     "and all that the summary says of them:"

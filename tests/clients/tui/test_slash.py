@@ -1,6 +1,7 @@
 import socket
 import tomllib
 
+from support.watching import git
 from tandem_protocol.methods.daemon import TrustRead
 from tandem_sdk.testing.model import call, http_error, shell, text
 from tandem_tui.slash.table import COMMANDS
@@ -152,6 +153,18 @@ async def test_enter_brings_back_a_deleted_folder_and_redo_says_that_it_deletes(
         await ui.shows("Redo would delete: docs/page")
         ui.press("enter")
         await ui.shows("Left as they are: docs/page.")
+
+
+async def test_undo_warns_before_it_asks_that_a_change_of_branch_stays(tui, tandem, model, project):
+    tandem.configure('sandbox_mode = "danger-full-access"')
+    git(project, "switch", "-c", "feature")
+    (project / "README.md").write_text("A feature.\n")
+    git(project, "commit", "-am", "Feature")
+    model.queue(shell("git switch -"))
+    async with tui(size=(160, 30)) as ui:
+        await ui.run("switch back")
+        ui.send("/undo")
+        await ui.shows("Undo would rewrite: README.md", "`git switch`", "change of branch stays")
 
 
 async def test_plan_mode_reads_only_then_asks_to_go_ahead(tui, model, project):

@@ -160,6 +160,7 @@ async def _ask_about_others(
         for fate, paths in groups.items()
     ]
     intro.append(Line(("Those commands changed them, unless someone saved just then.", DIM)))
+    intro += (Line((sentence, WARN)) for sentence in result.uncovered)
     entries: list[Entry[Literal["keep", "revert"]]] = [
         Entry("keep", "Leave them as they are"),
         Entry("revert", f"{verb} these too"),
