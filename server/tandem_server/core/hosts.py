@@ -1,5 +1,6 @@
 """The entries of `[web] allow`, and which hosts and addresses they cover."""
 
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -82,3 +83,11 @@ def _unwrapped(address: Address) -> Address:
     if any(address in carrier for carrier in IPV4_CARRIERS):
         return IPv4Address(address.packed[-4:])
     return address.sixtofour or address
+
+
+def describe_network_error(error: Exception) -> str:
+    """Words an error of aiohttp's, whose own text shows the TLS context even for plain HTTP."""
+    text = re.sub(r" ssl:(<[^>]*>|\w+)", "", str(error))
+    if isinstance(error, OSError) and error.errno and "[Connect call failed" in text:
+        return f"{text.partition(' [')[0]}: {os.strerror(error.errno)}"
+    return text

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tandem_protocol.network import backoff
 from tandem_server.core.conversation import BYTES_PER_TOKEN, Usage
+from tandem_server.core.hosts import describe_network_error
 from tandem_server.core.text import quotable
 from tandem_server.models.adjustments import adjust, remember
 from tandem_server.models.catalog import Target
@@ -222,7 +223,7 @@ async def _refusal(response: "aiohttp.ClientResponse") -> Failure:
 def _transport_failure(error: Exception, endpoint: Endpoint) -> Failure:
     import aiohttp
 
-    said = str(error)
+    said = describe_network_error(error)
     match error:
         case aiohttp.ClientSSLError():
             advice = "Check base_url in [{table}], or set SSL_CERT_FILE to your CA's file."

@@ -1,6 +1,7 @@
 """What requests look like over a long thread, and as its model changes."""
 
 import base64
+import socket
 from itertools import pairwise
 
 import pytest
@@ -138,3 +139,14 @@ async def test_fallbacks_are_announced_and_usage_is_priced(tandem, model, projec
     assert turn.status == "completed" and "to second" in turn.warnings[0]
     await thread.run("After")
     assert "SUMMARY" in blocks(model.requests[-1], "summary")[0]
+
+
+async def test_a_server_that_is_not_running_is_said_to_refuse_the_connection(human, project):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        off = {"base_url": f"http://{address}/v1", "request_max_retries": 0}
+        config = {"model_provider": "off", "model": "m", "model_providers": {"off": off}}
+        turn = await (await human.start_thread(project, config=config)).run("Hi")
+    assert f"{address}: Connection refused" in turn.error.message
+    assert "ssl" not in turn.error.message

@@ -15,7 +15,7 @@ from yarl import URL
 from tandem_protocol.network import BadProxy, route_to
 from tandem_protocol.version import VERSION
 from tandem_server.core.errors import TandemError
-from tandem_server.core.hosts import HostEntry, host_of, is_reachable
+from tandem_server.core.hosts import HostEntry, describe_network_error, host_of, is_reachable
 from tandem_server.core.tasks import run_program
 from tandem_server.features.web import convert
 from tandem_server.models.probe import load_aiohttp
@@ -115,7 +115,8 @@ async def download(
     except aiohttp.ClientHttpProxyError as error:  # Its text holds the proxy's password.
         raise FetchError(f"The proxy refused it with HTTP {error.status}.") from None
     except (aiohttp.ClientError, OSError, UnicodeError) as error:
-        raise FetchError(f"Cannot reach {site_of(url)}: {str(error)[:300]}") from None
+        said = describe_network_error(error)[:300]
+        raise FetchError(f"Cannot reach {site_of(url)}: {said}") from None
     raise FetchError(f"It redirects more than {MAX_REDIRECTS} times.")
 
 
