@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
@@ -100,10 +102,11 @@ def main(
     CODEX_BIN and TANDEM_BIN name other programs to measure.
     """
     peers = [peer] if peer else PEERS
-    versions = [
-        subprocess.check_output([find_program(each), "--version"], text=True).strip()
-        for each in peers
-    ]
+    programs = list(map(find_program, peers))
+    with tempfile.TemporaryDirectory() as home:  # Codex writes to its home even for this.
+        env = {"HOME": home, "PATH": os.environ["PATH"]}
+        ask = partial(subprocess.check_output, env=env, text=True, stderr=subprocess.DEVNULL)
+        versions = [ask([each, "--version"]).strip() for each in programs]
     gc.disable()  # A collection here would be charged to the server's wall time.
     table = Table(COLUMNS, labels=2, markdown=markdown)
     report, failed = {}, False

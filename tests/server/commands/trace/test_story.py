@@ -153,7 +153,10 @@ async def test_content_stays_text_in_a_browser(run, marked_up, tmp_path):
     ]
 
     ran = subprocess.run(
-        ["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True
+        ["chromium", *flags, "--dump-dom", page.as_uri()],
+        capture_output=True,
+        text=True,
+        env={"HOME": str(tmp_path), "PATH": os.environ["PATH"]},
     )
 
     assert ran.returncode == 0, ran.stderr
