@@ -78,8 +78,18 @@ def find_repository(folder: Path) -> Repository | None:
     for root in (folder, *folder.parents):
         git_dir = git_dir_of(root)
         if os.path.lexists(git_dir / "HEAD"):
-            return Repository(root, git_dir, resolve(git_dir, read_small(git_dir / "commondir")))
+            return Repository(root, git_dir, common_dir_of(git_dir))
     return None
+
+
+def common_dir_of(git_dir: Path) -> Path:
+    """Returns the folder whose config and hooks git uses for a git folder, which may be itself."""
+    try:
+        text = read_regular(git_dir / "commondir", 1 << 20)
+    except (OSError, ValueError):
+        text = b""
+    # To git, spaces are part of the name, and a NUL ends it.
+    return resolve(git_dir, os.fsdecode(text.rstrip(b"\r\n").partition(b"\0")[0]))
 
 
 def git_dir_of(root: Path) -> Path:

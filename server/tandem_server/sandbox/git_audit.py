@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
-from tandem_server.core.repository import Repository, read_small, resolve
+from tandem_server.core.repository import Repository, common_dir_of, read_small
 from tandem_server.sandbox.guard import Guard
 from tandem_server.workspace.git import TIMEOUT_S, GitError, git_command
 
@@ -75,8 +75,7 @@ class GitAudit:
             folder
             for folder in self._repository.git_dirs()
             if folder not in self._heads
-            if resolve(folder, read_small(folder / "commondir")) != common
-            or os.path.lexists(folder / "config.worktree")
+            if common_dir_of(folder) != common or os.path.lexists(folder / "config.worktree")
         ]
 
     def _new_steps(self) -> list[Path]:

@@ -19,6 +19,7 @@ import tandem_server
 from tandem_server.core.files import Stamp, stamp_of
 from tandem_server.core.repository import (
     Repository,
+    common_dir_of,
     config_values,
     find_repository,
     read_small,
@@ -169,8 +170,9 @@ def _hook_files(folder: Path) -> list[Path]:
 
 def _leads_back(commondir: Path) -> bool:
     """Tells whether a worktree's `commondir` names the git folder that lists that worktree."""
-    is_plain = os.path.realpath(commondir) == str(commondir)
-    return is_plain and read_small(commondir) == "../.."
+    lister = commondir.parents[2]
+    is_plain = os.path.realpath(commondir) == str(commondir) and os.path.isfile(lister / "HEAD")
+    return is_plain and common_dir_of(commondir.parent) == lister
 
 
 def _mark(path: Path) -> object:

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tandem_server.core.repository import find_repository
 from tandem_server.sandbox.denials import denial_hint
 from tandem_server.sandbox.git_config import is_harmless_change
 from tandem_server.sandbox.protected import changed, fingerprint
@@ -128,6 +129,16 @@ def test_a_worktree_that_comes_or_goes_is_no_change_unless_it_is_redirected(
     assert changed(present, fingerprint(main)) == []
 
 
+@pytest.mark.parametrize("text", ["../.. \n", " ../..", "../..\t", "..\0/..", "\n../.."])
+def test_a_commondir_is_read_as_git_reads_it(tmp_path, git, make_repository, text):
+    main = make_repository(tmp_path / "main")
+    git(main, "worktree", "add", tmp_path / "side")
+    before = fingerprint(main)
+    (link := main / ".git/worktrees/side/commondir").write_text(text)
+    assert changed(before, fingerprint(main)) == [link]
+    assert find_repository(tmp_path / "side").common_dir != main / ".git"
+
+
 def test_a_new_or_redirected_repository_is_noticed(workspace, make_repository):
     before = fingerprint(workspace)
     make_repository(workspace)
@@ -209,3 +220,13 @@ async def test_a_rebase_that_stops_at_a_conflict_goes_on(bubblewrap, git, make_r
     await bubblewrap.ok("echo c > f; git add f; git rebase --continue", git=True)
 
     assert git(here, "log", "--format=%s").split() == ["b", "a", "first"]
+
+
+async def test_a_new_worktree_that_only_seems_to_share_the_config_is_removed(
+    bubblewrap, tmp_path, make_repository
+):
+    main = make_repository(tmp_path / "main")
+    folder = main / ".git/worktrees/side"
+    line = f"mkdir -p {folder} && cp .git/HEAD {folder} && echo '../.. ' > {folder}/commondir"
+    await bubblewrap.run(line, workspace=main, git=True)
+    assert folder.parent.exists() and not folder.exists()
