@@ -12,9 +12,11 @@ from tandem_protocol.home import Home
 from tandem_server.commands.trace.lookup import store_beside
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import FileEntry, TurnFiles
+from tandem_server.core.config import Config
 from tandem_server.core.config_files import home_config
 from tandem_server.core.errors import FileError, NotFound
 from tandem_server.core.repository import find_repository
+from tandem_server.policy.trust import enclosing_projects, find_project, with_hidden_paths
 from tandem_server.workspace.checkpoints.changes import IGNORED, turn_changes
 from tandem_server.workspace.checkpoints.coverage import format_paths
 from tandem_server.workspace.checkpoints.listing import (
@@ -33,6 +35,13 @@ from tandem_server.workspace.checkpoints.store import (
     is_left_out,
 )
 from tandem_server.workspace.copier import Copier, NotCopied, is_dependency
+
+
+def config_at(home: Home, root: Path) -> Config:
+    """Returns the person's config, with all the `hidden_paths` that hold in a folder."""
+    config = home_config(home)
+    project = find_project(home, config, root)
+    return with_hidden_paths(config, [project, *enclosing_projects(home, config, project)])
 
 
 class Source(Protocol):
@@ -112,7 +121,9 @@ class Snapshots:
         return notes
 
     def _fill_from_folder(self, home: Home) -> list[str]:
-        with present_listing(self._root, Boundaries.of(home, os.environ)) as (store, listed):
+        hidden = config_at(home, self._root).hidden_paths
+        boundaries = Boundaries.of(home, os.environ, hidden, str(self._root))
+        with present_listing(self._root, boundaries) as (store, listed):
             self._bring(store, listed)
         return [
             "The thread has no snapshot, so this is its folder as it is now, less its edits.",
@@ -121,7 +132,7 @@ class Snapshots:
 
     def _add_dependencies(self, home: Home, listed: Listing) -> list[str]:
         """Copies the installed packages that the listing leaves out, as a worktree gets them."""
-        config, root = home_config(home), self._root
+        config, root = config_at(home, self._root), self._root
         boundaries = Boundaries.of(home, os.environ, config.hidden_paths, str(root))
         copier = Copier(root, self._copy, boundaries, config.worktrees.copy_bytes, Event())
         rest, copied = dict(listed), list[str]()

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
+from tandem_protocol.home import Home
 from tandem_protocol.items import RECALL_TOOL
 from tandem_protocol.methods.daemon import TokenCreate
 from tandem_protocol.methods.turns import TurnRedo, TurnUndo
@@ -21,7 +22,7 @@ from tandem_sdk.testing.streams import Call as ScriptedCall
 from tandem_sdk.testing.streams import Content
 from tandem_server.agent.dispatch import CUT_OFF
 from tandem_server.agent.tool import FILE_GUARDS, BadArguments, parse_arguments
-from tandem_server.commands.replay.files import GivenFolder, Snapshots, Source
+from tandem_server.commands.replay.files import GivenFolder, Snapshots, Source, config_at
 from tandem_server.commands.trace.calls import SANDBOX_HINT, is_decided
 from tandem_server.commands.trace.lookup import read, store_beside
 from tandem_server.commands.trace.phrases import is_proposed, short_line
@@ -42,6 +43,12 @@ PAGE_END = re.compile(r"^\[[^\n]{0,60} (Read on with offset=\d+)\.\]$", re.MULTI
 
 # The recording alone decides which steps there are: none is added, and none is cut short.
 CONFIG = "model_auto_compact_token_limit = 1_000_000_000\nlimits.repeated_steps = 0\n"
+
+
+def daemon_config(root: str, env: Mapping[str, str]) -> str:
+    """Returns the throwaway daemon's config, which hides what the person's own daemon hides."""
+    hidden = config_at(Home.from_env(env), Path(root)).hidden_paths
+    return f"{CONFIG}hidden_paths = {json.dumps(hidden, ensure_ascii=False)}\n"
 
 
 def reason_to_skip(call: Call) -> str | None:
@@ -198,7 +205,8 @@ async def replay(ledger: Path, options: Options) -> ReplayResult:
         if options.files
         else Snapshots(ledger, Path(root), list(files.values()))
     )
-    async with Rig(CONFIG, env=options.env) as rig, AsyncExitStack() as stack:
+    config = await asyncio.to_thread(daemon_config, root, options.env)
+    async with Rig(config, env=options.env) as rig, AsyncExitStack() as stack:
         copy = options.keep or rig.root / "copy" / (Path(root).name.strip(".") or "project")
         copy.parent.mkdir(parents=True, exist_ok=True)
         for note in (*contents.warnings(ledger), *source.fill(copy)):

@@ -123,3 +123,22 @@ async def test_a_replay_gets_a_copy_of_the_installed_dependencies(thread, model,
     await thread.run("Use the tool")
     (project / "README.md").write_text("Changed since.\n")
     assert "No divergence: 1 call" in (await run("replay", thread.id)).stdout
+
+
+@pytest.mark.parametrize("sandbox", ["workspace-write", "read-only"])
+async def test_a_replay_gets_no_copy_of_what_the_project_hides(
+    thread, model, project, run, tmp_path, sandbox
+):
+    (project / ".gitignore").write_text("vendor/\n")
+    (project / ".tandem").mkdir(exist_ok=True)
+    (notes := tmp_path / "notes").write_text("The text of the notes\n")
+    (project / ".tandem/config.toml").write_text(f'hidden_paths = ["*.lic", "{notes}"]\n')
+    (project / "vendor").mkdir()
+    for name in ("own.lic", "vendor/bought.lic", "vendor/code"):
+        (project / name).write_text(f"The text of {name}\n")
+    model.queue(shell(f"cat vendor/code own.lic vendor/bought.lic {notes}"))
+    await thread.run("Read them", sandbox=sandbox)
+    replayed = await run("replay", thread.id, "--keep", copy := tmp_path / "kept", code=1)
+    assert (copy / "vendor/code").exists()
+    assert not list(copy.rglob("*.lic"))
+    assert set(re.findall(r"The text of (.*)", replayed.stdout)) == {"vendor/code"}
