@@ -270,7 +270,11 @@ def _move(folder: int, name: str, to: Path) -> None:
         os.chmod(".", os.fstat(folder).st_mode | stat.S_IRWXU, dir_fd=folder)
     with suppress(OSError):
         return os.rename(name, to, src_dir_fd=folder)
-    mode = os.lstat(name, dir_fd=folder).st_mode
+    mode = (status := os.lstat(name, dir_fd=folder)).st_mode
+    # Git can run a hook that cannot be read. A file with other names may be one from outside.
+    if stat.S_ISDIR(mode) or (stat.S_ISREG(mode) and status.st_nlink == 1):
+        with suppress(OSError, ValueError, NotImplementedError):  # It has become a link.
+            os.chmod(name, mode | stat.S_IRWXU, dir_fd=folder, follow_symlinks=False)
     if stat.S_ISDIR(mode):
         inner = os.open(name, _LISTABLE, dir_fd=folder)
         try:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -167,6 +168,24 @@ async def test_putting_back_destroys_nothing_of_the_persons(open_shell, hooked, 
 @pytest.fixture
 def guard(tandem_home):
     return Guard(tandem_home.root / "displaced", tandem_home.root / "journal")
+
+
+def test_a_hook_that_cannot_be_read_or_listed_is_still_taken_away(tandem_home, workspace):
+    (hooks := workspace / "hooks").mkdir()
+    script = f"""
+from pathlib import Path
+from {Guard.__module__} import Guard
+home, hooks = Path({str(tandem_home.root)!r}), Path({str(hooks)!r})
+guard = Guard(home / "displaced", home / "journal")
+guard.begin([hooks])
+(hooks / "pre-commit").write_text("planted")
+(hooks / "pre-commit").chmod(0o111)
+hooks.chmod(0o111)
+print(guard.end([hooks]))
+"""
+    as_a_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    said = subprocess.check_output([*as_a_user, sys.executable, "-c", script], text=True)
+    assert "has undone that" in said and os.listdir(hooks) == []
 
 
 @pytest.mark.parametrize("step", ["_move_away", "_write"])
