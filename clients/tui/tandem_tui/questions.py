@@ -94,6 +94,7 @@ class Questions(Vertical, can_focus=True):
         """Takes a message that is only the key of an answer. That still needs its own Enter."""
         question = self.current
         if not (question and len(text) == 1 and (text in question.keys or text in question.digits)):
+            self._entered = ""  # The person has more to say, so an earlier letter no longer stands.
             return False
         self._entered = text
         self.disarm()

@@ -76,6 +76,22 @@ async def test_an_answers_letter_after_a_typo_is_not_sent_to_the_model(tui, mode
     assert (project / "made").exists() and model.requests[-1].count('"y"') == 0
 
 
+async def test_a_message_after_an_answers_letter_takes_the_letter_back(tui, model, project):
+    model.queue(escalated("touch made"))
+    async with tui() as ui:
+        ui.send("go")
+        await ui.until(lambda: ui.app.questions.armed)
+        ui.press("x")
+        await ui.shows("❯ x")
+        ui.press("backspace", "y", "enter", *"stop", "enter")
+        await ui.until(lambda: not ui.app.questions.armed)
+        await ui.until(lambda: ui.app.questions.armed)
+        await ui.shows("Type a letter, then enter")
+        ui.press("enter", "escape")
+        await ui.ended()
+    assert not (project / "made").exists()
+
+
 async def test_a_second_press_does_not_answer_the_next_question(tui, model, project):
     model.queue(escalated("touch one"), escalated("touch two"))
     async with tui() as ui:
