@@ -79,6 +79,8 @@ class Launch(Struct, frozen=True):
     # This limits the private layers of the package caches, for all workspaces together.
     cache_bytes: int = Limits.model_fields["cache_bytes"].default
 
+    __repr__ = object.__repr__  # Its fields can hold secrets.
+
 
 class Process:
     """A command that is running, or that has exited."""

@@ -12,11 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tandem_server.core.authority import Authority
 from tandem_server.core.errors import LimitExceeded, TandemError
 from tandem_server.sandbox import launcher, processes
 from tandem_server.sandbox.backends import Recipe
 from tandem_server.sandbox.channel import Channel
 from tandem_server.sandbox.landlock import Landlock
+from tandem_server.sandbox.process import Launch
 from tandem_server.sandbox.processes import UNREAD_PROCESSES, Processes, StartFailed
 
 both_ways = pytest.mark.parametrize("tty", [True, False], ids=["tty", "pipe"])
@@ -438,3 +440,9 @@ async def test_an_idle_sandbox_ends_and_its_temp_files_stay(bubblewrap, sleeper,
 
     await eventually(lambda: not spawner.is_running())
     assert await bubblewrap.ok("cat /tmp/note") == "kept\n"
+
+
+def test_a_launch_does_not_print_its_variables():
+    authority = Authority(sandbox="read-only", approval="never", workspace="/")
+    launch = Launch("true", Path("/"), False, authority, "auto", {"KEY": "top secret"}, (), (), 1)
+    assert "top secret" not in repr(launch)
