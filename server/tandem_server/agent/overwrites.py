@@ -86,12 +86,16 @@ async def record_read(turn: Turn, action: Action, done: ToolOutput) -> None:
 
 
 @asynccontextmanager
-async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[None]:
-    """Takes what changes meanwhile for the thread's own work, unless another thread wrote it."""
+async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[list[str]]:
+    """Takes what changes meanwhile for the thread's own work, unless another thread wrote it.
+
+    Afterwards, the list that it gives holds those of the changed files that the model has seen.
+    """
+    changed: list[str] = []
     seen, versions = turn.ledger.state.seen_files, turn.services.versions
     watched = list(islice(reversed(seen), MAX_WATCHED if may_write else 0))[::-1]
     if not watched or not _is_followed(turn):
-        yield
+        yield changed
         return
 
     def current() -> list[str]:
@@ -99,12 +103,13 @@ async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[None]
 
     before = await asyncio.to_thread(current)
     try:
-        yield
+        yield changed
     finally:
         files = {}
         for path, was, now in zip(watched, before, await asyncio.to_thread(current), strict=True):
             if now != was and versions.author(path, now) in (None, turn.thread_id):
                 versions.credit(path, now, turn.thread_id)
+                changed.append(turn.workspace.label(Path(path)))
                 # A formatter that runs over someone else's change does not make it the thread's.
                 if was in ((last := seen[path]).version, last.own):
                     files[path] = last.model_copy(update={"own": now})

@@ -1,6 +1,7 @@
 """No edit destroys someone else's change, through a real daemon."""
 
 from support.extending import hooks_json, outputs, write
+from support.prompts import blocks
 from tandem_protocol.methods.turns import TurnUndo
 from tandem_sdk.testing.model import call, patch, shell
 
@@ -80,6 +81,8 @@ async def test_the_threads_own_commands_and_formatters_are_not_someone_else(
 
     assert all(told.startswith("Updated a.py.") for told in (first, second, third))
     assert "+y = 1" in first and "+check = 1\n+hook = 1" in second and "+stop = 1" in third
+    notes = blocks(model.requests[-1], "hook")
+    assert len(notes) == 3 and all("A hook then changed a.py." in each for each in notes)
 
 
 async def test_what_an_undone_turn_read_is_no_longer_seen(thread, model, project):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tandem_protocol.methods import codex as m
 from tandem_protocol.methods.extensions import Extension, Extensions
+from tandem_protocol.text import first_few
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.overwrites import own_changes
 from tandem_server.agent.setup import Setup
@@ -130,12 +131,13 @@ class TurnHooks(TurnPart):
     async def after_call(self, call: CheckedCall, output: ToolOutput) -> None:
         if not self.writes_after_edits:
             return
-        async with own_changes(self._turn):
+        async with own_changes(self._turn) as changed:
             outcome = await self._runner.post_tool_use(
                 call.name, call.arguments, call.item_id, output
             )
             self._apply("PostToolUse", outcome, call.item_id)
             self._tell(outcome.blocked)
+        self._tell_of(changed)
 
     async def before_end(self) -> None:
         """Runs the Stop hooks.
@@ -145,15 +147,20 @@ class TurnHooks(TurnPart):
         if not self._runner.hooks:
             return
         turn, state = self._turn, self._turn.state
-        async with own_changes(turn, self._has_stop_hook):
+        async with own_changes(turn, self._has_stop_hook) as changed:
             if self._has_stop_hook and (state.edits or state.spans):
                 await turn.before_writing()  # The hook may be a formatter.
             outcome = await self._runner.stop(state.view.answer, self._continuations)
             await turn.spans.end_call()
             self._record("Stop", outcome)
-            if outcome.blocked and not outcome.stop:
-                self._continuations += 1
-                self._tell(outcome.blocked)
+        if outcome.blocked and not outcome.stop:
+            self._continuations += 1
+            self._tell(outcome.blocked)
+            self._tell_of(changed)
+
+    def _tell_of(self, changed: list[str]) -> None:
+        if changed:
+            self._tell(f"A hook then changed {first_few(changed, 20)}. Read again before you edit.")
 
     def _tell(self, text: str | None) -> None:
         if text:
