@@ -119,17 +119,29 @@ async def test_a_host_is_approved_for_the_thread_and_a_private_address_needs_its
     tandem, thread, model, site
 ):
     host, asked = site
+    literal = (f"http://{host.replace('localhost', name)}/" for name in ("localhost", "127.0.0.1"))
+    async with asyncio.timeout(20):  # Nobody is asked about what would be refused anyway.
+        assert all(
+            "not a public address" in each for each in await fetched(thread, model, *literal)
+        )
+
+    host = host.replace("localhost", "127.1")  # Only a look-up tells where this leads.
     model.queue(call("web_fetch", url=f"http://{host}/long"), text("Done"))
     turn = await thread.start_turn("Read")
     question = await until(thread, ApprovalRequest)
     assert host in question.reason
-    await thread.answer(question, "acceptForSession")
+    await thread.answer(question, "accept")
     await thread.finish(turn.id)
     assert "not a public address" in model.requests[-1].tool_outputs[-1] and asked == []
 
+    host = site[0]
     tandem.configure('web.allow = ["127.0.0.0/8", "::1"]')
+    model.queue(call("web_fetch", url=f"http://{host}/long"), text("Done"))
+    turn = await thread.start_turn("Read")
+    await thread.answer(await until(thread, ApprovalRequest), "acceptForSession")
+    await thread.finish(turn.id)
     assert "page 1 of 2" in (await fetched(thread, model, f"http://{host}/long"))[0]
-    assert len(tandem.records(thread.id, "approval_requested")) == 1
+    assert len(tandem.records(thread.id, "approval_requested")) == 2
 
 
 async def test_a_task_gets_no_web_and_nor_does_a_turn_that_could_not_ask(

@@ -171,11 +171,27 @@ async def _addresses(url: URL, entries: Sequence[HostEntry], *, proxied: bool) -
     addresses = list(dict.fromkeys(str(each[4][0]) for each in found))
     for address in addresses:
         if not is_reachable(ip_address(address), url, entries):
-            raise FetchError(
-                f"{host_of(url)} is at {address}, which is not a public address, so nothing was "
-                "sent. The person can list that address in `allow` under [web] in config.toml."
-            )
+            raise _not_public(url, address)
     return addresses
+
+
+def require_may_reach(url: URL, entries: Sequence[HostEntry]) -> None:
+    """Raises FetchError if it takes no look-up to know that the URL's address is refused."""
+    host = host_of(url)
+    try:
+        known = [ip_address(a) for a in (("127.0.0.1", "::1") if host == "localhost" else (host,))]
+    except ValueError:
+        return
+    if not any(is_reachable(address, url, entries) for address in known):
+        raise _not_public(url, str(known[0]))
+
+
+def _not_public(url: URL, address: str) -> FetchError:
+    entry = site_of(url) if host_of(url) in ("localhost", address) else address
+    return FetchError(
+        f"{host_of(url)} is at {address}, which is not a public address, so nothing was sent. "
+        f'The person can list "{entry}" in `allow` under [web] in config.toml.'
+    )
 
 
 async def _converted(body: bytes, media_type: str, charset: str, url: URL) -> str:

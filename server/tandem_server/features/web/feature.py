@@ -26,7 +26,14 @@ from tandem_server.core.conversation import (
 )
 from tandem_server.core.hosts import parse_entry
 from tandem_server.core.text import escape_markers, marked
-from tandem_server.features.web.download import Document, FetchError, download, parse_url, site_of
+from tandem_server.features.web.download import (
+    Document,
+    FetchError,
+    download,
+    parse_url,
+    require_may_reach,
+    site_of,
+)
 from tandem_server.ledger import records as r
 from tandem_server.models.errors import ModelError
 from tandem_server.models.request import encode_request
@@ -128,7 +135,9 @@ class WebTools(TurnPart):
     async def _prepare(self, item_id: str, arguments: Arguments) -> Action:
         call = checked(WebFetch, arguments)
         url = parse_url(call.url)
-        listed = any(parse_entry(each).names(url) for each in self._turn.config.web.allow)
+        entries = [parse_entry(each) for each in self._turn.config.web.allow]
+        require_may_reach(url, entries)
+        listed = any(each.names(url) for each in entries)
         item = DynamicToolCall(id=item_id, tool=call.name, arguments=arguments | {"url": str(url)})
         run = _reporting_errors(lambda: self._read(url, call.page))
         return Action(run, item, ReadWeb(site_of(url), listed), "none")
