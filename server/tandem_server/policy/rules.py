@@ -29,6 +29,7 @@ _INTERPRETER = re.compile(
     r"(python|pypy|ipython|node|nodejs|deno|bun|bunx|tsx|ruby|perl|php|lua|luajit|[gmn]?awk|sed"
     r"|rscript|r|java|julia|tclsh|expect|osascript|pwsh|ssh|find|vim?|nvim|emacs|gdb)[\d.]*"
 )
+_IN_VIRTUALENV = re.compile(r"[\w./+-]*/(pip3?|pytest|python[\d.]*)")
 _SUBCOMMAND = re.compile(r"[a-z][a-z0-9:_-]*")
 # Their first argument says what they do, so their name alone would allow too much.
 _SUITES = {"git", "gh", "cargo", "go", "docker", "podman", "kubectl", "pip", "pip3", *RUNNERS}
@@ -183,12 +184,27 @@ def suggest_similar(
     prefixes: dict[tuple[str, ...], None] = {}
     for each in others:
         if not (git_writes and is_git_write(each)):
-            if (prefix := _prefix_of(each)) is None:
+            prefix = _prefix_of(each)
+            if prefix is None and escalation in (None, "network"):
+                prefix = _virtualenv_prefix(each)
+            if prefix is None:
                 return None
             prefixes[tuple(prefix)] = None
     if not others or len(prefixes) > _MOST_PREFIXES:
         return None
     return SimilarCommands(sandbox, escalation, tuple(prefixes), git_writes)
+
+
+def _virtualenv_prefix(command: Command) -> list[str] | None:
+    """Returns a prefix such as `.venv/bin/pip install`.
+
+    Commands may be able to replace that program, but these would run the project's code anyway.
+    """
+    if _opaque(command) or not (found := _IN_VIRTUALENV.fullmatch(command.words[0].text)):
+        return None
+    prefix = _prefix_of(replace(command, words=(Word(found[1]), *command.words[1:])))
+    is_other_pip = found[1].startswith("pip") and prefix and prefix[1:] != ["install"]
+    return [found[0], *prefix[1:]] if prefix and not is_other_pip else None
 
 
 def _prefix_of(command: Command) -> list[str] | None:

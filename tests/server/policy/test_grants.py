@@ -84,3 +84,14 @@ def test_a_rule_can_name_git_and_the_network_together():
     text = b'allow = [{ prefix = "git pull", escalation = ["network", "git"] }]'
     rules = parse_rules(text, "rules.toml", may_escalate=True)
     assert judge("git pull && git log -1", rules).escalation == "git+network"
+
+
+@pytest.mark.parametrize("start", [".venv/bin/pip install", "/opt/v/bin/python3 -m pip install"])
+def test_an_installer_that_is_named_by_its_path_gets_a_grant_inside_the_sandbox(start):
+    grants = granted(f"{start} six", "network")
+    assert judge(f"{start} httpx | tail -1", (), grants).escalation == "network"
+    assert judge("other/bin/pip install httpx", (), grants).escalation is None
+    for escalation in ("git", "git+network", "unsandboxed"):
+        assert suggest_similar(f"{start} six", escalation, MODE) is None
+    for line in ("bin/git fetch", "bin/python x.py", "bin/pip download x", "./setup.sh"):
+        assert suggest_similar(line, "network", MODE) is None
