@@ -3,8 +3,9 @@
 import dataclasses
 import errno
 import os
+import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -29,6 +30,7 @@ from tandem_server.workspace.text import printable
 from tandem_server.workspace.writes import NOTHING_CHANGED, Write, write_all
 
 NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+SQLITE_SUFFIX = re.compile(r"(?<=[^/])-(wal|journal)$")
 
 
 def entry_of(snapshot: FileState | None) -> FileEntry | None:
@@ -156,6 +158,7 @@ class Restoration:
         for change in pending:
             if change.edited or others != "keep":
                 self._choose(change)
+        self._notes = list(self._spare_databases())
         self._spare_full_folders()
         # A folder that comes or goes is named by the files in it, if it has any.
         parents = {parent for change in changes for parent in change.path.parents}
@@ -193,7 +196,7 @@ class Restoration:
             edited=[printable(str(change.path)) for change in self._named if change.edited],
             others=[printable(str(change.path)) for change in self._named if not change.edited],
             conflicts=[printable(str(path)) for path in sorted(self._conflicts)],
-            uncovered=found.uncovered,
+            uncovered=[*found.uncovered, *self._notes],
             unrestored=list(map(printable, found.unrestored)),
             created=[printable(str(change.path)) for change in self._named if not change.old],
             deleted=[printable(str(change.path)) for change in self._named if not change.new],
@@ -235,6 +238,27 @@ class Restoration:
                 return missing if is_folder(entry) else None
             missing.append(parent)
         return missing
+
+    def _spare_databases(self) -> Iterator[str]:
+        """Makes conflicts of the files of a SQLite database that would change only in part.
+
+        SQLite applies a log to whichever database lies beside it, and a mismatch corrupts that.
+        """
+        by_commands = (str(path) for path, change in self._chosen.items() if not change.edited)
+        for name in sorted({SQLITE_SUFFIX.sub("", path) for path in by_commands}):
+            main, wal, journal, shm = (Path(name + s) for s in ("", "-wal", "-journal", "-shm"))
+            parts = [p for p in (main, wal, journal) if p in self._chosen or os.path.isfile(p)]
+            staying = [path for path in parts if path not in self._chosen]
+            # An empty journal is what some modes leave behind after a commit.
+            if journal in staying and not os.path.getsize(journal):
+                staying.remove(journal)
+            if main not in parts or not staying or not any(p in self._chosen for p in parts):
+                continue
+            for path in (*parts, shm):
+                if self._chosen.pop(path, None):
+                    self._conflicts.add(path)
+            names = " and ".join(path.name for path in parts)
+            yield printable(f"{names} are one database, and changing only a part could corrupt it.")
 
     def _spare_full_folders(self) -> None:
         """Cancels the removal of each folder that would not be empty by then."""

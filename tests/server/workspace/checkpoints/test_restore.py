@@ -2,6 +2,7 @@ import os
 import random
 import resource
 import shutil
+import sys
 
 import pytest
 
@@ -275,3 +276,31 @@ async def test_a_write_that_fails_puts_back_the_ones_before_it(bench):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert bench.state() == end
+
+
+def sql(statements, ending="db.close()"):
+    program = f"import os, sqlite3; db = sqlite3.connect('a.db'); db.executescript('{statements}')"
+    return f'{sys.executable} -S -c "{program}; {ending}"'
+
+
+@pytest.mark.parametrize("ignored", ["a.db*", "a.db-*"])
+async def test_a_database_is_not_restored_under_a_log_that_stays(repo, ignored):
+    repo.sh(f"echo '{ignored}' > .gitignore; {sql('pragma journal_mode=wal; create table a(x)')}")
+    changes = "create table b(x); pragma wal_checkpoint; insert into b values(1)"
+    files = await repo.turn(f"{sql(changes, 'os._exit(0)')}; echo new > other")
+
+    outcome = await repo.revert(files, others="revert", skip_conflicts=True)
+
+    assert repo.lists(outcome)[3] == ["a.db"] and "a.db-wal" in outcome.uncovered[-1]
+    assert not (repo.root / "other").exists()
+    repo.sh(sql("select * from b"))
+
+
+async def test_a_database_is_restored_with_its_log_and_a_log_never_alone(repo):
+    repo.sh(sql("pragma journal_mode=wal; create table a(x)"))
+    start = repo.state()
+    both = await repo.turn(sql("create table b(x); pragma wal_checkpoint", "os._exit(0)"))
+    assert (await repo.revert(both, others="revert")).applied and repo.state() == start
+
+    log = await repo.turn(sql("create table c(x)", "os._exit(0)"))
+    assert repo.lists(await repo.revert(log, others="revert"))[3] == ["a.db-shm", "a.db-wal"]
