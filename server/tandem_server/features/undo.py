@@ -43,6 +43,10 @@ TAKEN_BACK = (
     "The person took back these turns after they were summarised. Disregard what they asked for, "
     "and all that the summary says of them:"
 )
+GIT_UNSEEN = (
+    "The person undid turns that you no longer see, which ran {}. Any commit, push, staging or "
+    "change of branch stayed: check `git status` and `git log` before you use git."
+)
 MAX_NAMED = 20
 QUOTED_CHARS = 200
 
@@ -108,6 +112,7 @@ async def undo_turn(
             uncovered=[],
             unrestored=[],
         )
+        names = [] if redo else await asyncio.to_thread(_git_commands, turn)
         if wanted.files != now.files:
             try:
                 outcome = await thread.services.checkpoints.revert(
@@ -120,7 +125,7 @@ async def undo_turn(
             except FileError as error:  # The undo failed. There was nothing wrong with the request.
                 raise StorageError(str(error)) from error
             result = Reverted(turn_id=turn.id, **asdict(outcome))
-            if not redo and (names := await asyncio.to_thread(_git_commands, turn)):
+            if names:
                 result.uncovered.append(GIT_STAYS.format(", ".join(names)))
         later = state.history.outlines((turn.position or 0) + 1)
         leaves = wanted.conversation > now.conversation
@@ -129,10 +134,27 @@ async def undo_turn(
             result.uncovered.append(SUMMARISED)
         if result.applied:
             thread.ledger.note(
-                r.Undone(turn=turn.id, summarised=bool(summaries) or None, **vars(wanted))
+                r.Undone(
+                    turn=turn.id,
+                    summarised=bool(summaries) or None,
+                    git_commands=names if names and leaves else None,
+                    **vars(wanted),
+                )
             )
+            if not redo:
+                _reopen_goal(thread, turn)
             await thread.ledger.sync()
         return result
+
+
+def _reopen_goal(thread: LiveThread, undone: TurnState) -> None:
+    """Pauses a goal that was met with the help of this turn. Resuming it checks it again."""
+    goal = thread.state.goal
+    if not (goal and goal.status == "complete" and undone.traits.works_on_goal):
+        return
+    if (undone.view.started_at or 0) >= goal.created_at:
+        paused = {"status": "paused", "outcome": "interrupted", "reason": "A turn was undone."}
+        thread.ledger.note(r.GoalChanged(goal=goal.model_copy(update=paused)))
 
 
 async def files_of(thread: LiveThread, caller: Subscriber, turn: TurnState) -> TurnFiles:
@@ -189,7 +211,7 @@ def _chosen(state: ThreadState, request: Revert, redo: bool) -> TurnState:
 
 
 class TakenBack(TurnPart):
-    """Tells the model which of the turns that its summary covers have been undone since."""
+    """Tells the model of undone turns that its summary covers, or whose work in git stays."""
 
     def __init__(self, state: ThreadState) -> None:
         summary = next((each for each in remembered_turns(state) if each.restarts_history), None)
@@ -199,7 +221,10 @@ class TakenBack(TurnPart):
         lines = [_describe(each) for each in covered[:MAX_NAMED]]
         if len(covered) > MAX_NAMED:
             lines.append(f"- {len(covered) - MAX_NAMED:,} later turns.")
-        self._text = "\n".join([TAKEN_BACK, *lines]) if lines else ""
+        lines = [TAKEN_BACK, *lines] if lines else []
+        if names := dict.fromkeys(name for each in state.git_undos.values() for name in each):
+            lines.append(GIT_UNSEEN.format(", ".join(names)))
+        self._text = "\n".join(lines)
 
     def context(self) -> dict[str, str]:
         return {"undone": self._text}
@@ -227,4 +252,5 @@ class UndoFeature(Feature):
         ]
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart | None:
-        return TakenBack(thread.state) if thread.state.summarised_undos else None
+        state = thread.state
+        return TakenBack(state) if state.summarised_undos or state.git_undos else None

@@ -393,6 +393,10 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
                 state.summarised_undos.append(turn.id)
             elif not record.conversation and turn.id in state.summarised_undos:
                 state.summarised_undos.remove(turn.id)
+            if record.git_commands:
+                state.git_undos[turn.id] = record.git_commands
+            elif not record.conversation:
+                state.git_undos.pop(turn.id, None)
             _undo(state, turn, Undone(files=record.files, conversation=record.conversation))
         case _:
             assert_never(record)

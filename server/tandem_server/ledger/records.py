@@ -617,6 +617,8 @@ class Undone(InTurn):
     conversation: bool
     # A later summary had been written when the conversation was taken back.
     summarised: bool | None = None
+    # The turn ran these git commands, whose effects stay.
+    git_commands: list[str] | None = None
 
 
 class WindowChanged(InTurn):

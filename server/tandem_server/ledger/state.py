@@ -50,6 +50,8 @@ class ThreadState:
     goal: Goal | None = None
     # These turns were taken out of the conversation after a summary had covered them.
     summarised_undos: list[str] = field(default_factory=list)
+    # These turns are out of the conversation, and each ran git commands whose effects stay.
+    git_undos: dict[str, list[str]] = field(default_factory=dict)
     # These are the ids of the threads that this one has spawned.
     subagents: list[str] = field(default_factory=list)
     proposals: Proposals = field(init=False)

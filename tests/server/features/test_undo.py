@@ -122,3 +122,9 @@ async def test_undo_says_that_a_commit_stays(human, model, project):
     await thread.run("Commit it")
     (sentence,) = (await human.call(TurnUndo(thread_id=thread.id))).uncovered
     assert sentence.startswith("The turn ran `git add`, `git commit`. Any commit")
+
+    await thread.run("Go on")
+    assert "`git add`, `git commit`" in blocks(model.requests[-1], "undone")[-1]
+    await human.call(TurnRedo(thread_id=thread.id))
+    await thread.run("And on")
+    assert "git commit" not in blocks(model.requests[-1], "undone")[-1]

@@ -13,6 +13,7 @@ from support.watching import git, refused, stored_turns, until
 from tandem_protocol import events as ev
 from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.goals import GoalClear, GoalGet, GoalSet
+from tandem_protocol.methods.turns import TurnUndo
 from tandem_sdk.testing.model import call, http_error, shell, text
 from tandem_server.features.goals.check_files import named_files
 from tandem_server.features.goals.inventory import inventory_of, lost_tests
@@ -382,3 +383,16 @@ def test_a_test_that_leaves_the_checked_folder_is_lost():
     old = CheckFile(judges=False, had=held, checked=True)
     moved = {"tests/test_a.py": old, "old/test_a.py": CheckFile(judges=False, has=held)}
     assert lost_tests(moved) == ["deleted tests/test_a.py::test_a"]
+
+
+async def test_a_goal_is_no_longer_met_once_one_of_its_turns_is_undone(thread, human, model):
+    model.queue(call("write_file", path="done", content=""))
+    await set_goal(thread, objective="Finish", check="test -e done")
+    assert (await ending(thread)).status == "complete"
+    await thread.run("Thanks")
+
+    for status in ("complete", "paused"):
+        await human.call(TurnUndo(thread_id=thread.id))
+        goal = (await human.call(GoalGet(thread_id=thread.id))).goal
+        assert goal.status == status
+    assert goal.outcome == "interrupted" and "undone" in goal.reason
