@@ -14,6 +14,10 @@ _VALUE = rb'([^\\\r\0"]|"[^\\\r\0"]*")*'
 # Git, people and editors change these settings all day.
 _BRANCH_SETTING = re.compile(rb"(merge|rebase|vscode-merge-base) = " + _VALUE)
 _USER_SETTING = re.compile(rb"(name|email) = " + _VALUE)
+_INITIAL_LINE = re.compile(
+    rb"\[(core|extensions|user)\]|bare = false|(repositoryformatversion|filemode|logallrefupdates"
+    rb"|ignorecase|precomposeunicode|symlinks|objectformat|refstorage) = \w+"
+)
 _CONFIG_BYTES = 16 << 20
 
 
@@ -32,6 +36,12 @@ def is_harmless_change(before: bytes, after: bytes) -> bool:
         _settings(config, remotes) for config in (before, after)
     )
     return old == new and new_of_branches <= old_of_branches
+
+
+def is_initial(config: bytes) -> bool:
+    """Returns True if it holds only what `git init` writes, and the user's name and address."""
+    lines = _lines(config)
+    return all(_INITIAL_LINE.fullmatch(line) or _USER_SETTING.fullmatch(line) for line in lines)
 
 
 def carry_over(before: bytes, after: bytes, onto: bytes) -> bytes:

@@ -25,7 +25,7 @@ from tandem_server.core.repository import (
     read_small,
     resolve,
 )
-from tandem_server.sandbox.git_config import is_harmless_change
+from tandem_server.sandbox.git_config import is_harmless_change, is_initial
 from tandem_server.sandbox.program import runtime
 
 # These are all the hooks that githooks(5) names.
@@ -37,6 +37,7 @@ _HOOK_NAMES = """applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-p
 _MOST_CONFIG_FILES = 200
 
 _HASHED_BYTES = 1 << 20
+_SYSTEM_CONFIG = Path("/etc/gitconfig")
 
 
 @cache
@@ -99,7 +100,7 @@ def _programs(
 ) -> list[Path]:
     pending = [path for path in controls if path.name.startswith("config")]
     pending += [Path(home, name) for home in homes for name in (".gitconfig", ".config/git/config")]
-    pending += [Path("/etc/gitconfig")]
+    pending += [_SYSTEM_CONFIG]
     hooks = [path for path in controls if path.name == "hooks"]
     configs: dict[Path, None] = {}
     while pending and len(configs) < _MOST_CONFIG_FILES:
@@ -141,9 +142,9 @@ def _hooks(folder: Path, repository: Repository) -> Iterator[Path]:
 
 def fingerprint(workspace: Path) -> Mapping[Path, object]:
     """Describes the config and hooks of the repository that git would find from `workspace`."""
-    if (repository := find_repository(workspace)) is None:
-        return {}
-    paths = [repository.root / ".git", *repository.submodule_links()]
+    paths = [_SYSTEM_CONFIG]  # A repository that a command makes will read it too.
+    if repository := find_repository(workspace):
+        paths += [repository.root / ".git", *repository.submodule_links()]
     for path in git_programs(workspace, ()):
         paths += [path, *_hook_files(path)] if os.path.lexists(path) else []
     return {path: mark for path in paths if (mark := _mark(path)) is not None}
@@ -159,6 +160,8 @@ def changed(before: Mapping[Path, object], after: Mapping[Path, object]) -> list
 def _differ(before: object, after: object) -> bool:
     if isinstance(before, bytes) and isinstance(after, bytes):
         return not is_harmless_change(before, after)
+    if before is None and isinstance(after, bytes):
+        return not is_initial(after)
     return before != after
 
 

@@ -141,12 +141,16 @@ def test_a_commondir_is_read_as_git_reads_it(tmp_path, git, make_repository, tex
 
 def test_a_new_or_redirected_repository_is_noticed(workspace, make_repository):
     before = fingerprint(workspace)
-    make_repository(workspace)
-    assert workspace / ".git" / "config" in changed(before, fingerprint(workspace))
+    assert changed(before, fingerprint(make_repository(workspace))) == []
 
     (inner := workspace / "inner").mkdir()
     before = fingerprint(inner)
-    assert changed(before, fingerprint(make_repository(inner))) == [inner / ".git" / "config"]
+    assert changed(before, fingerprint(make_repository(inner))) == []
+    config = inner / ".git" / "config"
+    plain = config.read_text()
+    for extra in ("[core]\nfsmonitor = x", "[core] pager = x", "[include]\npath = x", "[user]x"):
+        config.write_text(f"{plain}{extra}\n")
+        assert changed(before, fingerprint(inner)) == [config]
 
     before = fingerprint(workspace)
     (workspace / ".git" / "commondir").write_text("../elsewhere")
