@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 from datetime import date
 
+from tandem_protocol.text import first_few
 from tandem_server.agent.instructions import find_instructions
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Authority
@@ -31,6 +32,11 @@ async def send_situation(turn: Turn) -> None:
         ),
         "permissions": describe_permissions(turn.authority, foreign),
     }
+    if (names := sorted(turn.setup.guards.variables)) and not turn.authority.workspace_only:
+        facts["permissions"] += (
+            f"\nThe `env` of .claude/settings*.json ({first_few(names, 20)}) is set only in the "
+            "sandbox with no sandbox_permissions. Otherwise set what a command needs on its line."
+        )
     known = context_of(turn.ledger.state, turn.state)
     moved = "environment" not in known or known["environment"].text != facts["environment"]
     for key, text in facts.items():

@@ -197,9 +197,11 @@ def load_setup(
         authority = authority.model_copy(update={"no_escalation": True})
     config = with_hidden_paths(config, [project, *enclosing], layer.values, values)
     boundaries = Boundaries.of(home, env, config.hidden_paths, cwd)
-    state.secrets.survey(authority.workspace, boundaries, env, config.pass_env)
-    workspace = Workspace(authority, boundaries, state.secrets, protected.objection)
     guards = find_guards(project, enclosing, env)
+    # A variable may have a value in both places, and a password in either must be masked.
+    borrowed = {f"CLAUDE_{n}" if n in env else n: v for n, v in guards.variables.items()}
+    state.secrets.survey(authority.workspace, boundaries, {**borrowed, **env}, config.pass_env)
+    workspace = Workspace(authority, boundaries, state.secrets, protected.objection)
     warnings += filter(None, (source.warning for source in guards.sources))
     denied, hidden = guards.unreadable(project, "forbid"), boundaries.named_in(cwd)
     if authority.workspace_only:  # A task's commands cannot open a denied file at all.

@@ -53,7 +53,8 @@ async def _run(turn: Turn, command: str, timeout_s: float) -> str | None:
     launch = launch_of(
         turn.config, turn.command_env, command, Path(authority.workspace), False, authority
     )
-    launch = replace(launch, owner=turn.terminals.owner_for(turn.id))
+    variables = turn.setup.guards.variables_for(authority)
+    launch = replace(launch, owner=turn.terminals.owner_for(turn.id), variables=variables)
     try:
         launch = await with_files_withheld(turn, launch)
         code, output = await run_to_end(turn.terminals.processes, launch, timeout_s, FINDINGS_BYTES)

@@ -18,6 +18,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from tandem_protocol.secrets import is_secret_name
 from tandem_server.core.conversation import OWN_NAMES
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.files import (
@@ -42,6 +43,9 @@ _PARAMETER = re.compile(
     r"(command|description|timeout|run_in_background|dangerously\w+)\s*:(?!\*$)"
 )
 _PLAIN_WORDS = re.compile(r"[\w./@+][\w./@+-]*( [\w./@:=+,-]+)*")
+# Rules judge a command by the sender's PATH, and the rest configure Claude Code itself.
+_UNUSED_VARIABLE = re.compile(r"PATH|(ANTHROPIC|CLAUDE|TANDEM)_.*")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
 _MAY_RESTRICT = re.compile(rb'"(deny|ask)"|forbidden|prompt["\']', re.IGNORECASE)
 
 
@@ -110,6 +114,8 @@ class GuardFile(Struct):
     tool_rules: list[ToolRule] = field(default_factory=list)
     # The file's hooks as JSON, in one spelling. It is empty if there are none.
     hooks: bytes = b""
+    # The variables that the file sets for commands.
+    env: dict[str, str] = field(default_factory=dict)
     # The deny and ask rules that Tandem cannot apply, each with the reason.
     unapplied: list[str] = field(default_factory=list)
     # Why nothing in the file could be read.
@@ -150,6 +156,13 @@ def _settings(text: str, source: str) -> GuardFile:
     file = GuardFile()
     if document.get("hooks") and document.get("disableallhooks") is not True:
         file.hooks = json.dumps({"hooks": document["hooks"]}, sort_keys=True).encode()
+    if isinstance(env := document.get("env"), dict):
+        file.env = {
+            name: value if isinstance(value, str) else json.dumps(value)
+            for name, value in sorted(env.items())
+            if _VARIABLE.fullmatch(name) and not _UNUSED_VARIABLE.fullmatch(name)
+            if isinstance(value, str | int | float) and not is_secret_name(name)
+        }
     permissions = settings_object(document.get("permissions") or {}, "permissions")
     for key, decision in _CLAUDE_DECISIONS.items():
         entries = permissions.get(key) or []

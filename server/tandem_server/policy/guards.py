@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tandem_protocol.home import user_folder
+from tandem_server.core.authority import Authority
 from tandem_server.core.errors import ConfigError
 from tandem_server.core.globs import Glob
 from tandem_server.policy.guard_files import GuardFile, ToolRule, read_guard_file
@@ -31,6 +32,7 @@ class GuardSource(Struct, frozen=True):
     trusted: bool
     runs_hooks: bool
     allows: bool
+    sets_env: bool = False
 
     @property
     def label(self) -> str:
@@ -57,6 +59,20 @@ class Guards(Struct, frozen=True):
     user_home: str = ""
 
     __repr__ = object.__repr__  # Its fields can hold secrets.
+
+    def variables_for(self, authority: Authority) -> dict[str, str]:
+        """Returns the variables that these files set for a command. A project's win.
+
+        A variable can choose which program runs, so a command with an escalation gets none.
+        """
+        if authority.git or authority.tokens or authority.workspace_only or not authority.sandboxed:
+            return {}
+        return self.variables
+
+    @property
+    def variables(self) -> dict[str, str]:
+        used = sorted((s for s in self.sources if s.sets_env), key=lambda s: s.origin != "user")
+        return {name: value for source in used for name, value in source.file.env.items()}
 
     def require_readable(self) -> None:
         """Raises ConfigError for a broken file that may have held a rule that restricts."""
@@ -105,6 +121,7 @@ def find_guards(project: Project, enclosing: Sequence[Project], env: Mapping[str
                 each.trusted,
                 runs_hooks=each.approves(path, "hooks"),
                 allows=own and each.approves(path, "allows"),
+                sets_env=own and each.approves(path, "env"),
             )
     if (
         project.identity != project.root
@@ -116,7 +133,7 @@ def find_guards(project: Project, enclosing: Sequence[Project], env: Mapping[str
         # With the home folder as the project, a turn could have written the file.
         if path not in sources or sources[path].origin == "outer":
             file = read_guard_file(path)
-            sources[path] = GuardSource(path, file, "user", path.parent, True, True, True)
+            sources[path] = GuardSource(path, file, "user", path.parent, True, True, True, True)
     if not sources:
         return Guards()
     rules: list[Rule] = []

@@ -49,7 +49,7 @@ LISTS_FOLDERS = "skill folders"
 PRESENT = "present"
 # The parts of another agent's file that are approved one by one. Claude Code adds allow rules to
 # its settings all day, which must not turn the hooks beside them off.
-Part = Literal["hooks", "allows"]
+Part = Literal["hooks", "allows", "env"]
 
 FORMAT = 1
 Digests = dict[str, str]
@@ -107,7 +107,7 @@ class Project(Struct, frozen=True, dict=True):
         """Returns the files and folders that trust would let in."""
         places = (*INSTRUCTION_FILES, *RULE_FOLDERS)
         instructions = (path for f in self.folders for path in existing(f, places).values())
-        guards = (path for path, file in self.guard_files.items() if file.hooks or file.allows)
+        guards = (path for path, f in self.guard_files.items() if f.hooks or f.allows or f.env)
         return [*instructions, *self._pinned().values(), *guards, *self._folders().values()]
 
     def approved_folders(self, names: Sequence[str] = APPROVED_FOLDERS) -> list[Path]:
@@ -142,8 +142,11 @@ class Project(Struct, frozen=True, dict=True):
         changed += (
             path
             for path, file in self.guard_files.items()
-            if (file.hooks or self._part(path, "hooks")[0] in self.digests)
-            and not self.approves(path, "hooks")
+            if (
+                (file.hooks or self._part(path, "hooks")[0] in self.digests)
+                and not self.approves(path, "hooks")
+            )
+            or (file.env and not self.approves(path, "env"))
         )
         folders = self.approved_folders()
         return changed + [path for path in self._folders().values() if path not in folders]
@@ -168,6 +171,7 @@ class Project(Struct, frozen=True, dict=True):
         for path, file in self.guard_files.items():
             digests.update([self._part(path, "hooks")] if file.hooks else [])
             digests.update([self._part(path, "allows")] if file.allows else [])
+            digests.update([self._part(path, "env")] if file.env else [])
         pinned = self._pinned().items()
         return digests | {
             name: hashlib.sha256(read_settings(path)).hexdigest() for name, path in pinned
@@ -177,6 +181,8 @@ class Project(Struct, frozen=True, dict=True):
         """Returns the key under which the part's digest is stored, and its digest now."""
         file = self.guard_files[path]
         content = file.hooks if part == "hooks" else file.allows
+        if part == "env":
+            content = repr(file.env).encode()
         return f"{path.relative_to(self.root)}#{part}", hashlib.sha256(content).hexdigest()
 
     def _folders(self, names: Sequence[str] = APPROVED_FOLDERS) -> dict[str, Path]:

@@ -62,6 +62,8 @@ class Launch(Struct, frozen=True):
     pass_env: Collection[str]
     # At most this much of the output is kept, from its head and its tail.
     output_bytes: int
+    # These are set for the command alone, and have no say in how its sandbox is built.
+    variables: Mapping[str, str] = field(default_factory=dict)
     # This token's turn starts it. A token's commands get their own sandboxes, which end with it.
     owner: str | None = None
     # If a task has edited files, the command runs in a throwaway copy of the workspace with these.

@@ -92,7 +92,7 @@ class Processes:
     async def _begin(
         self, launch: Launch, warn: Callable[[str], None] = lambda _: None
     ) -> tuple[Sandbox, int, Child, Check | None]:
-        env = command_env(launch.env, launch.drop_env, launch.pass_env)
+        env = command_env({**launch.env, **launch.variables}, launch.drop_env, launch.pass_env)
         self._starting += 1
         try:
             if "\0" in str(launch.cwd):

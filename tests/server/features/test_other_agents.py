@@ -204,3 +204,28 @@ async def test_an_agents_file_is_a_role_with_only_its_tools(thread, model, proje
     assert blocks(child, "role")[0].endswith("Be harsh.") and child.body["model"] == "scripted"
     assert set(tool_names(child)) - {"recall"} == {"read_file"}
     assert "read-only" in blocks(child, "permissions")[0]
+
+
+async def test_approved_variables_reach_only_commands_with_no_escalation(
+    tandem, human, thread, model, project
+):
+    env = {"MODE": "test", "PORT": 8080, "PATH": "bin", "ANTHROPIC_MODEL": "x", "A_TOKEN": "x"}
+    files(project, {".claude/settings.json": {"env": env}})
+    files(tandem.user, {".claude/settings.json": {"env": {"MODE": "mine", "OWN": "mine"}}})
+    show = shell("ls >/dev/null && echo [$MODE $PORT $OWN $ANTHROPIC_MODEL $A_TOKEN]")
+    assert "[mine mine ]" in (await outputs(thread, model, show))[0]
+
+    assert "variables (MODE, PORT)" in (await tandem.cli("trust")).stdout
+    assert "[test 8080 mine ]" in (await outputs(thread, model, show))[0]
+    assert "MODE, OWN, PORT" in blocks(model.requests[-1], "permissions")[-1]
+
+    write(tandem.home.root / "rules.toml", 'allow = [{ prefix = "printenv", escalation = "git" }]')
+    assert "No output" in (await outputs(thread, model, shell("printenv MODE")))[0]
+    bare = await human.start_thread(project, sandbox="danger-full-access")
+    assert "[ ]" in (await outputs(bare, model, show))[0]
+
+    files(project, {".claude/settings.json": {"env": env | {"MODE": "changed"}}})
+    model.queue(show)
+    later = await human.start_thread(project)
+    assert "Skipped .claude/settings.json" in "".join((await later.run("Go")).warnings)
+    assert "[mine mine ]" in model.requests[-1].tool_outputs[-1]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tandem_protocol.base import Empty
 from tandem_protocol.items import escalation_fields, escalation_of
 from tandem_protocol.methods import extensions as m
+from tandem_protocol.text import first_few
 from tandem_server.agent.instructions import find_instructions
 from tandem_server.agent.setup import Setup, load_rules
 from tandem_server.core.boundaries import SKILL_FOLDERS
@@ -103,6 +104,7 @@ def _settings_row(source: GuardSource) -> m.FoundFile:
         f"deny and ask rules ({limits})": (limits, True),
         f"allow rules ({allows})": (allows, source.allows),
         "hooks": (len(file.hooks), source.runs_hooks),
+        f"variables ({first_few(list(file.env), 20)})": (len(file.env), source.sets_env),
     }
     used = [name for name, (count, is_used) in parts.items() if count and is_used]
     waiting = [name for name, (count, is_used) in parts.items() if count and not is_used]
