@@ -26,11 +26,9 @@ class SpanRecorder:
         self._is_open = self._in_call = False
         # The processes that keep the span open, each with the task that waits for its end.
         self._processes: dict[Process, asyncio.Task[None]] = {}
+        # The current call waits for this one of them.
+        self._awaited: Process | None = None
         self._lock = asyncio.Lock()
-
-    @property
-    def has_processes(self) -> bool:
-        return any(process.alive for process in self._processes)
 
     async def open(self) -> None:
         """Opens a span. Call it ahead of anything but an edit tool that may change files."""
@@ -51,12 +49,25 @@ class SpanRecorder:
             await self._close_if_idle()
 
         self._processes = {p: task for p, task in self._processes.items() if not task.done()}
+        self._awaited = process
         if process not in self._processes:
             self._processes[process] = asyncio.create_task(close_at_exit())
 
     async def end_call(self) -> None:
-        self._in_call = False
+        self._in_call, self._awaited = False, None
         await self._close_if_idle()
+
+    async def outlast_call(self) -> bool:
+        """Keeps the span open for a command that an interrupted call has left running, if any.
+
+        Other processes may be servers, beside which the person goes on working.
+        """
+        if not ((awaited := self._awaited) and awaited.alive):
+            return False
+        others = [self._processes.pop(each) for each in list(self._processes) if each != awaited]
+        await self.end_call()
+        await _cancel(others)
+        return True
 
     async def commit(self, plan: EditPlan) -> None:
         """Makes an edit. It is on record before its first write, in case the daemon is killed."""
@@ -88,13 +99,12 @@ class SpanRecorder:
     async def aclose(self) -> None:
         tasks, self._processes = self._processes.values(), {}
         await self.end_call()
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel(list(tasks))
 
     async def _close_if_idle(self) -> None:
         async with self._lock:
-            if self._is_open and not (self.has_processes or self._in_call):
+            running = any(process.alive for process in self._processes)
+            if self._is_open and not (running or self._in_call):
                 checkpoint = await self.tracker.snapshot()
                 self._record("after", checkpoint, self._ledger.note)
                 self._is_open = False
@@ -130,3 +140,9 @@ class SpanRecorder:
         if message not in self._warned:
             self._warned.add(message)
             self._ledger.note(r.Warned(turn=self._turn.id, message=message))
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -59,7 +59,7 @@ class TurnRunner:
         self._features = features
         self._thread = thread
         self._warned: set[str] = set()
-        # This turn was interrupted, and what its commands still write counts as its work.
+        # This turn was interrupted, and what its last command still writes counts as its work.
         self._interrupted: Turn | None = None
         self._settling = asyncio.Lock()
         self._runs = dict(CORE_RUNS)
@@ -152,9 +152,8 @@ class TurnRunner:
             await part.aclose()
         if turn.terminals is not self._thread.terminals:
             await turn.terminals.aclose()
-        if interrupted and turn.spans.has_processes:
+        if interrupted and await turn.spans.outlast_call():
             self._interrupted = turn
-            await turn.spans.end_call()
             await self._report_changes(turn, await turn.spans.files_so_far())
         else:
             await self._stop_tracking(turn)

@@ -143,6 +143,20 @@ async def test_undo_takes_back_what_a_command_wrote_after_the_interrupt(
     assert (project / "mine").exists() == (then == "next turn")
 
 
+async def test_a_save_beside_an_interrupted_turns_server_is_not_its_work(thread, model, project):
+    answer = text("Started.").held()
+    model.queue(shell("sleep 600", yield_time_ms=0), answer)
+    turn = await thread.start_turn("Go")
+    await answer.reached()
+    await thread.interrupt(turn.id)
+    await thread.finish(turn.id)
+    (project / "README.md").write_text("Mine.\n")
+
+    await thread.client.call(TurnUndo(thread_id=thread.id, others="revert"))
+
+    assert (project / "README.md").read_text() == "Mine.\n"
+
+
 async def test_a_person_forwards_a_port_and_the_model_is_told(thread, model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

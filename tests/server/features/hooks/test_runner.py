@@ -226,7 +226,7 @@ async def test_a_timeout_or_a_cancellation_kills_the_hook(hooks, root):
     task.cancel()
     await asyncio.wait([task])
     for process in running:
-        await process.wait(30)
+        await process.wait_for_all(30)  # Its child may be reaped after it.
     assert task.cancelled() and running and not runner.processes.running()
 
 
