@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 TIMEOUT_S = 60
 MAX_OUTPUT_BYTES = 16 << 20
 MAX_ERROR_BYTES = 2000
+BAD_OPTION = 129
 NO_GIT = (
     "git, which diffs and worktrees need, is in no system folder. "
     "Install git 2.38 or later, or link yours into /usr/local/bin."
@@ -121,7 +122,8 @@ async def git(
     """
     listed = await _run(cwd, ["config", "--list", "-z"], SETTINGS, MAX_OUTPUT_BYTES)
     if listed.status or listed.cut:
-        raise GitError(f"Git cannot read its config in {cwd}. Correct it. {listed.log_complaint()}")
+        advice = "Install git 2.38 or later." if listed.status == BAD_OPTION else "Correct it."
+        raise GitError(f"Git cannot read its config in {cwd}. {advice} {listed.log_complaint()}")
     rows = (row.partition("\n") for row in listed.text.split("\0"))
     config = {name: value if has_value else "true" for name, has_value, value in rows}
     settings = SETTINGS | {name: "" for name in config if DRIVERS.fullmatch(name)}
@@ -215,7 +217,9 @@ def git_command(
     for number, (name, value) in enumerate(settings.items()):
         env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
     env |= ENVIRONMENT | {"GIT_CONFIG_COUNT": str(len(settings))}
-    return [program, "--no-pager", "-C", str(cwd), *words], env
+    # A git that is too old for those variables refuses this option, and so runs nothing unsafely.
+    guard = "--config-env=tandem.settings=GIT_CONFIG_COUNT"
+    return [program, guard, "--no-pager", "-C", str(cwd), *words], env
 
 
 async def _run(
