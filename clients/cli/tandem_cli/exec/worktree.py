@@ -30,7 +30,7 @@ async def new_worktree(
         raise
     finally:
         if not (unused and await _remove(name, job)):
-            note(f"The work is in the worktree. Next: tandem worktree diff|apply|remove {name}")
+            note(f"Any changes are in the worktree. Next: tandem worktree diff|apply|remove {name}")
             if not job.ephemeral:
                 note(f"To ask for more there: tandem exec --thread {name} PROMPT")
 

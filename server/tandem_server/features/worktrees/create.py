@@ -11,7 +11,7 @@ from msgspec import Struct
 from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.errors import FileError
 from tandem_server.core.repository import checkout_of
-from tandem_server.features.worktrees.apply import Merge, WriteLimits, find_changes
+from tandem_server.features.worktrees.apply import Merge, WriteLimits, find_changes, same
 from tandem_server.features.worktrees.checkout import (
     OpenCheckout,
     open_checkout,
@@ -21,6 +21,7 @@ from tandem_server.features.worktrees.records import (
     ORIGINALS,
     Worktree,
     WorktreeError,
+    first_rows,
 )
 from tandem_server.workspace.checkpoints.store import Store
 from tandem_server.workspace.copier import Copier
@@ -118,6 +119,14 @@ async def check_out(
         await extras.add_filtered(filtered, private / ORIGINALS, carry)
         submodules = await extras.add_submodules(origin.repository)
         installed = tuple(await extras.add_dependencies())
+        if not carry:
+            work = await find_changes(source, origin.repository, base, limits, without=filtered)
+            changed = (name for name, sides in work.files.items() if not same(*sides))
+            if behind := sorted(printable(n) for n in changed if not n.startswith(installed)):
+                extras.notes.append(
+                    "The worktree starts from the last commit, and lacks the uncommitted changes "
+                    f"to {first_rows(behind)}. One made with --carry has them."
+                )
         if ignored or installed:
             seen = await target.fields("ls-files", "-z", "--others", "--exclude-standard")
             copies = {*ignored} & {*seen} | {name for name in seen if name.startswith(installed)}

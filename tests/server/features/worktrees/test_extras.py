@@ -58,6 +58,8 @@ async def test_dependencies_are_copies_and_what_is_lacking_is_named(worktrees, o
     assert made.notes == (
         "The worktree lacks target/ (over worktrees.copy_bytes).",
         "The worktree lacks dist/ (ignored by git, and not in worktrees.copy_files).",
+        "The worktree starts from the last commit, and lacks the uncommitted changes to "
+        ".gitignore. One made with --carry has them.",
     )
     (modules / "a/index.js").write_text("two")
     assert (origin / names[0]).read_text() == "one"

@@ -309,3 +309,12 @@ async def test_a_record_of_format_1_is_read(worktrees, origin, home):
     sh(made.path, "rm README.md; touch empty copied new")
 
     assert await worktrees.apply("old") == Applied(True, ["new"], [], [])
+
+
+async def test_uncommitted_work_that_stays_behind_is_named(worktrees, origin):
+    sh(origin, "touch lines")
+    assert (await worktrees.create(origin, "clean")).notes == ()
+    sh(origin, "echo more >> lines; touch new")
+    (note,) = (await worktrees.create(origin, "dirty")).notes
+    assert "lines, new" in note and "--carry" in note
+    assert (await worktrees.create(origin, "carried", carry=True)).notes == ()
