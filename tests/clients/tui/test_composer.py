@@ -153,3 +153,19 @@ async def test_a_failed_save_of_the_draft_says_so_and_leaves_no_file_behind(tui,
         again.type(" a thought")
         await again.shows("The draft could not be saved")
     assert list(saved.parent.iterdir()) == [saved]
+
+
+async def test_a_restored_draft_folds_only_its_pastes_and_attaches_its_image(tui, project):
+    (project / "my shot.png").write_bytes(PNG)
+    (project / "logged.png").write_bytes(PNG)
+    large = "logged.png \x02 \x03\n" * 30
+    async with tui() as ui:
+        await ui.run("one")
+        ui.type("Look ")
+        ui.paste(large)
+        ui.paste(" 'my shot.png'")
+        await ui.shows("Look [paste 1: 30 lines] 'my shot.png'")
+    async with tui(ui.thread.id) as again:
+        await again.shows("Look [paste 1: 30 lines] 'my shot.png'")
+        sent = (await again.run("")).items[0]
+    assert sent.content[0].text == f"Look {large} 'my shot.png'" and len(sent.content) == 2

@@ -1,5 +1,6 @@
 """A text area whose keys act in order, with folded pastes and Readline's cuts."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -17,11 +18,18 @@ from tandem_tui.text.lines import ACCENT
 MAX_PLAIN_LINES = 10
 MAX_PLAIN_CHARS = 1000
 MARKER = re.compile(r"\[paste \d+: [\d,]+ \w+\]")
+# A saved draft holds each paste as a JSON string, between two characters that cannot be typed.
+SAVED_PASTE = re.compile(r'\x02("(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*+")\x03')
+MAX_RESTORED_CHARS = 20_000
 
 KEPT_CUTS = 30
 # Each pattern matches what a cut takes, starting at the cursor and going in its direction.
 BACKWARD = {"to_space": r"\s*\S*", "word_left": r"[\W_]*[^\W_]*", "to_start": r"\n|.*"}
 FORWARD = {"word_right": r"[\W_]*[^\W_]*", "to_end": r"\n|.*"}
+
+
+def saved_paste(text: str) -> str:
+    return f"\x02{json.dumps(text)}\x03"
 
 
 class Pastes:
@@ -43,6 +51,22 @@ class Pastes:
 
     def expand(self, draft: str) -> str:
         return MARKER.sub(lambda marker: self._texts.get(marker[0], marker[0]), draft)
+
+    def save(self, draft: str) -> str:
+        """Returns the draft with its pastes in it, in a form from which `restore` folds them."""
+        return MARKER.sub(
+            lambda m: saved_paste(self._texts[m[0]]) if m[0] in self._texts else m[0], draft
+        )
+
+    def restore(self, saved: str) -> str:
+        """Folds the pastes of a saved draft, and the typed text only if it cannot be shown."""
+
+        def typed(text: str) -> str:
+            plain = len(text) <= MAX_RESTORED_CHARS and visible(text) == text
+            return text if plain else self.fold(text)
+
+        parts = enumerate(SAVED_PASTE.split(saved))
+        return "".join(self.fold(json.loads(part)) if n % 2 else typed(part) for n, part in parts)
 
     def markers(self, line: str) -> Iterator[tuple[int, int]]:
         return (marker.span() for marker in MARKER.finditer(line) if marker[0] in self._texts)
@@ -97,6 +121,14 @@ class DraftArea(TextArea):
     def give_back(self, text: str) -> None:
         """Puts text ahead of whatever has been typed since."""
         self.insert(self.pastes.fold(text) + ("\n" if self.text else ""), (0, 0))
+
+    def restore(self, saved: str) -> None:
+        """Puts a saved draft ahead of whatever has been typed."""
+        if self.text:
+            self.insert(self.pastes.restore(saved) + "\n", (0, 0))
+        else:
+            self.load_text(self.pastes.restore(saved))
+            self.move_cursor(self.document.end)
 
     def marker_at(self, location: Location, *, edges: bool) -> tuple[Location, Location] | None:
         row, column = location

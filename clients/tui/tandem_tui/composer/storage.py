@@ -15,7 +15,7 @@ from tandem_protocol.events import TurnQueued
 from tandem_protocol.files import write_atomically
 from tandem_protocol.home import Home
 from tandem_sdk import Event
-from tandem_tui.composer.draft_area import DraftArea
+from tandem_tui.composer.draft_area import MARKER, DraftArea, saved_paste
 from tandem_tui.session import Listener, OutgoingMessage, Session
 
 HISTORY_ENTRIES = 1000
@@ -101,10 +101,8 @@ class DraftSaver(Listener):
         """Puts the draft that is saved under the key ahead of what has been typed."""
         self._key = key
         self._saved = self._disk.submit(self._store.read, key).result()
-        if not self._composer.text:
-            self._composer.replace_draft(self._saved)
-        elif self._saved:
-            self._composer.give_back(self._saved)
+        if self._saved:
+            self._composer.restore(self._saved)
 
     def thread_opened(self) -> None:
         session = self.session
@@ -144,7 +142,8 @@ class DraftSaver(Listener):
         await asyncio.to_thread(self._disk.shutdown)
 
     def _text(self, waiting: list[OutgoingMessage]) -> str:
-        texts = [*(outgoing.text for outgoing in waiting), self._composer.draft]
+        texts = [saved_paste(m.text) if MARKER.search(m.typed) else m.text for m in waiting]
+        texts.append(self._composer.pastes.save(self._composer.text))
         return "\n\n".join(filter(None, texts))
 
     def _write(self, text: str) -> None:
