@@ -20,7 +20,14 @@ from tandem_protocol.threads import Thread
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import Client
 from tandem_sdk.display import one_line, thread_title, undone_halves
-from tandem_sdk.lookup import default_thread, find_thread, last_thread, list_threads, worktrees_of
+from tandem_sdk.lookup import (
+    default_thread,
+    find_thread,
+    last_thread,
+    list_threads,
+    require_free_name,
+    worktrees_of,
+)
 from tandem_sdk.terminal import confirm, note, say, say_json
 
 TABLE_ROWS = 30
@@ -141,6 +148,7 @@ async def name_thread(client: Client, wanted: tuple[str, ...], name: str) -> Non
     if len(wanted) > 1:
         raise click.UsageError("Put quotes around a NAME of several words.")
     thread_id = await (find_thread(client, *wanted) if wanted else last_thread(client, os.getcwd()))
+    await require_free_name(client, name, thread_id)
     await client.call(ThreadNameSet(thread_id=thread_id, name=name))
     say(f"Named {thread_id}: {one_line(name)}")
 
@@ -173,6 +181,8 @@ async def unarchive(client: Client, wanted: str) -> None:
 async def fork(client: Client, wanted: str, turn: str | None, name: str | None) -> None:
     """Copy THREAD's conversation into a new thread, and print its id."""
     thread_id = await find_thread(client, wanted)
+    if name:
+        await require_free_name(client, name)
     copy = await client.fork_thread(thread_id, last_turn_id=turn, exclude_turns=True)
     if name:
         await client.call(ThreadNameSet(thread_id=copy.id, name=name))

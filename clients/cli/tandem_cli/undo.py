@@ -5,12 +5,13 @@ import os
 import click
 
 from tandem_cli.owner import with_owner
-from tandem_cli.threads import read_thread, title_of
+from tandem_cli.threads import title_of
+from tandem_protocol.methods.threads import ThreadItemsList, ThreadRead
 from tandem_protocol.methods.turns import Reverted, TurnRedo, TurnUndo
 from tandem_protocol.text import shorten
 from tandem_sdk import Client
-from tandem_sdk.display import short_path
-from tandem_sdk.lookup import default_thread, find_thread
+from tandem_sdk.display import one_line, short_path
+from tandem_sdk.lookup import find_thread, last_thread
 from tandem_sdk.terminal import can_ask, note, say
 
 
@@ -40,12 +41,13 @@ def undo(
     Files that changed while its commands ran are listed and asked about. Files that someone else
     has changed since are never overwritten. Exits 1 if a file could not be restored.
 
-    THREAD is by default your last thread in this folder, never a script's.
+    THREAD is by default your last thread in this folder. If a script has run here since, as
+    `tandem exec` does, you must say which you mean.
     """
     if files_only and conversation_only:
         raise click.UsageError("Give --files-only or --conversation-only, not both.")
     request = (TurnRedo if redo else TurnUndo)(
-        thread_id=_announced_default() if thread is None else thread,
+        thread_id=_announced_default(check=turn is None) if thread is None else thread,
         turn_id=turn,
         files=not conversation_only,
         conversation=not files_only,
@@ -75,14 +77,39 @@ def undo(
             f"Turn {result.turn_id} was {'redone' if redo else 'undone'} only in part. "
             f"Could not restore:{paths}"
         )
-    halves = "files" if files_only else "conversation" if conversation_only else ""
-    say(f"{'Redid' if redo else 'Undid'} turn {result.turn_id}{halves and f': its {halves} only'}.")
+    half = "files" if files_only else "conversation" if conversation_only else ""
+    prompt = _prompt_of(thread_id=request.thread_id, turn_id=result.turn_id)
+    done = f"{'Redid' if redo else 'Undid'} turn {result.turn_id}{half and f' (its {half} only)'}"
+    say(f"{done}: {prompt}" if prompt else f"{done}.")
+    if not redo:
+        say(f"To put it back: tandem undo {request.thread_id} --redo --turn {result.turn_id}")
 
 
-def _announced_default() -> str:
-    thread = read_thread(wanted=default_thread())
-    note(f"In your last thread here: {shorten(title_of(thread), 60)}")
-    return thread.id
+@with_owner
+async def _announced_default(client: Client, check: bool) -> str:
+    """Returns the person's last thread. With `check`, it refuses if a script's is newer."""
+    folder = os.getcwd()
+    own = await last_thread(client, folder)
+    newest = await last_thread(client, folder, scripts=True) if check else own
+    titles = {
+        each: shorten(title_of((await client.call(ThreadRead(thread_id=each))).thread), 60)
+        for each in dict.fromkeys((newest, own))
+    }
+    if newest != own:
+        rows = "".join(f"\n  tandem undo {each}   # {title}" for each, title in titles.items())
+        raise click.ClickException(
+            "Nothing was changed, since a script or `tandem exec` has run here after your last "
+            f"thread. Say which you mean, that run or your thread:{rows}"
+        )
+    note(f"In your last thread here: {titles[own]}")
+    return own
+
+
+@with_owner
+async def _prompt_of(client: Client, thread_id: str, turn_id: str) -> str:
+    first = ThreadItemsList(thread_id=thread_id, turn_id=turn_id, limit=1, sort_direction="asc")
+    items = (each.item for each in (await client.call(first)).data)
+    return shorten(one_line(next((i.text for i in items if i.type == "userMessage"), "")), 60)
 
 
 @with_owner

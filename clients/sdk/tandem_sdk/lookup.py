@@ -14,7 +14,7 @@ from tandem_protocol.methods.worktrees import WorktreeInfo, WorktreeList
 from tandem_protocol.text import first_few
 from tandem_protocol.threads import Thread
 from tandem_sdk.client import Client
-from tandem_sdk.display import thread_title
+from tandem_sdk.display import one_line
 from tandem_sdk.errors import RpcError
 
 # Most callers stop within the first page, and the rest want every thread.
@@ -60,11 +60,26 @@ async def find_thread(client: Client, wanted: str) -> str:
             ErrorCode.NOT_FOUND,
             f"No thread has the id or name {wanted!r}. `tandem threads` lists them.",
         )
-    rows = (f"\n  {t.id}  {thread_title(t)[:40]}" for t in found[:SHOWN_CANDIDATES])
+    rows = (
+        f"\n  {t.id}  {one_line(t.cwd)}  {one_line(t.preview or t.name or '')[:40]}"
+        for t in found[:SHOWN_CANDIDATES]
+    )
     raise RpcError(
         ErrorCode.INVALID_PARAMS,
         f"{len(found)} threads match {wanted!r}. Give more of the id:{''.join(rows)}",
     )
+
+
+async def require_free_name(client: Client, name: str, thread_id: str | None = None) -> None:
+    """Raises RpcError if a thread other than this one has the name, which would then find two."""
+    key = " ".join(name.split()).casefold()
+    for archived in (False, True):
+        async for thread in list_threads(client, archived=archived):
+            if thread.id != thread_id and thread.name and thread.name.casefold() == key:
+                raise RpcError(
+                    ErrorCode.INVALID_PARAMS,
+                    f"Thread {thread.id} already has that name. Rename it, or choose another.",
+                )
 
 
 async def worktrees_of(client: Client, cwd: str) -> list[WorktreeInfo]:

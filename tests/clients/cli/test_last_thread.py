@@ -26,3 +26,30 @@ async def test_a_scripts_thread_is_never_the_default(tandem, thread, model, proj
 async def test_another_agents_command_is_not_sent_as_a_prompt(tandem):
     ran = await tandem.cli("review")
     assert ran.code == 2 and "/review" in ran.stderr and tandem.daemon() is None
+
+
+async def test_undo_does_not_guess_when_a_script_ran_last(tandem, thread, model, project):
+    model.queue(shell("touch mine"), text("Done."), shell("touch later"))
+    await thread.run("Make mine")
+    await tandem.cli("exec", "Make another")
+
+    refused = await tandem.cli("undo", "--yes")
+    assert refused.code == 1 and (project / "mine").exists() and (project / "later").exists()
+    assert "Make another" in refused.stderr and f"tandem undo {thread.id}" in refused.stderr
+
+    turn = await thread.run("Say no more")
+    undone = (await tandem.cli("undo")).stdout
+    assert f"Undid turn {turn.id}: Say no more" in undone
+    again = undone.rpartition("tandem ")[2].split()
+    assert f"Redid turn {turn.id}" in (await tandem.cli(*again)).stdout
+
+
+async def test_a_name_that_another_thread_has_is_refused(tandem, human, thread, project):
+    await thread.run("One")
+    other = await human.start_thread(project)
+    await other.run("Two")
+    for name in ("demo", "Demo"):
+        assert (await tandem.cli("threads", "name", thread.id, name)).code == 0
+    for words in (("name", other.id, "DEMO"), ("fork", other.id, "--name", "demo")):
+        ran = await tandem.cli("threads", *words)
+        assert ran.code and f"{thread.id} already has" in ran.stderr

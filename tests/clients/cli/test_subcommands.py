@@ -2,6 +2,7 @@
 
 import json
 
+from tandem_protocol.methods.threads import ThreadNameSet
 from tandem_sdk import lookup
 from tandem_sdk.testing.model import http_error, patch, shell, text
 
@@ -25,7 +26,9 @@ async def test_threads_are_listed_found_and_managed(run, tandem, human, model, t
     assert "What ␛[2J is this?\n" in (await run("threads")).stdout
 
     await run("threads", "name", thread.id[:-4].upper(), " Zoo ")
-    copy = (await run("threads", "fork", "zoo", "--turn", first.id, "--name", "ZOO")).stdout.strip()
+    copy = (await run("threads", "fork", "zoo", "--turn", first.id, "--name", "Cub")).stdout.strip()
+    assert "Cub" in (await run("threads")).stdout
+    await human.call(ThreadNameSet(thread_id=copy, name="ZOO"))  # Other clients may repeat a name.
     assert (await run("threads", "turns", copy)).stdout.split()[1:3] == ["completed", "What"]
     assert "Thanks" not in (await run("threads", "turns", copy)).stdout
     ambiguous = await run("threads", "delete", "zoo", "--yes", code=2)
