@@ -54,8 +54,8 @@ _JSON_KEYS = {key: key for key in ("command", "args", "env", "cwd", "url")}
 _JSON_KEYS["headers"] = "http_headers"
 _GRANTS = {"enabled", "autoapprove", "alwaysallow", "trust"}
 
-_WHAT_RUNS = {"command", "args", "env", "env_vars", "cwd"}
-_WHAT_RUNS |= {"url", "bearer_token_env_var", "http_headers", "env_http_headers"}
+WHAT_RUNS = {"command", "args", "env", "env_vars", "cwd"}
+WHAT_RUNS |= {"url", "bearer_token_env_var", "http_headers", "env_http_headers"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -247,7 +247,7 @@ def _server(entry: Any) -> tuple[McpServerConfig, list[str]]:
 
 def digest(server: McpServerConfig) -> str:
     """Returns a hash of what the server would run or connect to, and of what it would be given."""
-    what = server.model_dump(include=_WHAT_RUNS, exclude_defaults=True)
+    what = server.model_dump(include=WHAT_RUNS, exclude_defaults=True)
     text = json.dumps([server.expands_variables, what], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -17,7 +17,14 @@ from tandem_server.agent.slash import SlashCommand
 from tandem_server.agent.turn import Turn
 from tandem_server.core.config import McpServerConfig, ProjectMcpServer
 from tandem_server.core.errors import ConfigError, NotFound, TandemError
-from tandem_server.features.mcp.config import McpTarget, describe, digest, parse_mcp_json, resolve
+from tandem_server.features.mcp.config import (
+    WHAT_RUNS,
+    McpTarget,
+    describe,
+    digest,
+    parse_mcp_json,
+    resolve,
+)
 from tandem_server.features.mcp.oauth import Logins
 from tandem_server.features.mcp.pool import McpLease, McpPool, ServerStatus
 from tandem_server.features.mcp.prompts import as_command
@@ -227,9 +234,13 @@ def load_servers(setup: Setup) -> tuple[Servers, list[str]]:
     source = str(project.root / trust.PROJECT_MCP)
     listed, warnings = parse_mcp_json(content, source)
     for name, server in listed.items():
-        if name in servers:
-            warnings.append(f"{source}: server {name!r} is skipped: config.toml has that name.")
+        own = servers.get(name)
+        if own and (own.turned_off or own.model_fields_set & WHAT_RUNS):
+            warnings.append(f"{source}: server {name!r} is skipped: your config has that name.")
             continue
+        if own:  # It defines no server, and only says how to use this one.
+            keys = own.model_fields_set & McpServerConfig.model_fields.keys()
+            server = server.model_copy(update={key: getattr(own, key) for key in keys})
         enabled = project.servers.get(name) == digest(server)
         servers[name] = server.model_copy(update={"enabled": enabled})
         if not enabled:

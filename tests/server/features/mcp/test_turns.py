@@ -252,3 +252,19 @@ async def test_add_and_remove_keep_the_rest_of_config(run, tandem, project):
     await run("mcp", "remove", "My.one")
     await run("mcp", "remove", "web")
     assert tandem.home.config.read_text().startswith(before) and servers() == {}
+
+
+async def test_config_can_approve_the_tools_of_a_projects_server_but_not_enable_it(
+    run, tandem, model, project
+):
+    server = {"command": PLAIN[0], "args": PLAIN[1:]}
+    write(project / ".mcp.json", json.dumps({"mcpServers": {"odd": server}}))
+    await run("trust")
+    flags = [f"-cmcp_servers.odd.{key}=true" for key in ("auto_approve", "required", "enabled")]
+    assert "tandem mcp enable odd" in (await tandem.cli("exec", *flags, "Go")).stderr
+    assert logged(project, "started") == []
+
+    await run("mcp", "enable", "odd", "--yes")
+    model.queue(call("mcp__odd__echo", text="walrus"))
+    ran = await tandem.cli("exec", *flags, "Go")
+    assert "walrus" in model.requests[-1].tool_outputs[-1] and "skipped" not in ran.stderr
