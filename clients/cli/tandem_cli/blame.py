@@ -17,7 +17,7 @@ PROMPT_CHARS = 200
 
 
 @click.command()
-@click.argument("place", metavar="FILE[:LINE]")
+@click.argument("place", metavar="FILE[:LINE]", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def blame(place: str, as_json: bool) -> None:
     """Name the thread, turn, sender, model and prompt behind each line that Tandem wrote.

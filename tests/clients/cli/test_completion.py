@@ -61,3 +61,10 @@ def test_fish_offers_commands_flags_and_values(env, tmp_path):
 
     offered = [line.partition("\t")[0] for line in done.stdout.splitlines()]
     assert (offered, done.stderr) == ([each.split()[-1] for each in LINES.values()], "")
+
+
+@pytest.mark.parametrize("words", ["tandem blame RE", "tandem eval RE"])
+def test_an_argument_that_is_a_path_completes_files(env, words):
+    asked = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+    env = env | asked | {"_TANDEM_COMPLETE": "bash_complete"}
+    assert subprocess.check_output([TANDEM], env=env, text=True) == "file,RE\n"

@@ -43,7 +43,7 @@ class EvalCommand(click.Command):
 
 
 @click.command("eval", cls=EvalCommand)
-@click.argument("suite", required=False)
+@click.argument("suite", required=False, type=click.Path(readable=False))
 @OPTIONS["model"]
 @OPTIONS["profile"]
 @OPTIONS["config"]
