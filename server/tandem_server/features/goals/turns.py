@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 from tandem_protocol.goals import Goal, GoalOutcome, GoalStatus
+from tandem_protocol.items import CommandExecution
 from tandem_server.agent import commands
 from tandem_server.agent.commands import SHOWN_OUTPUT_TOKENS, start_shown
 from tandem_server.agent.dispatch import objection_to
@@ -38,6 +39,9 @@ WITHOUT_CHECK = (
     f"Once you have verified that all of it is done, end your answer with the line {CLAIM}. "
     "Until then you get further turns."
 )
+
+# A shell exits with these if a command is not executable, or is not found.
+CANNOT_RUN = (126, 127)
 
 Ending = tuple[GoalOutcome, str]
 STATUSES: dict[GoalOutcome, GoalStatus] = {
@@ -216,6 +220,14 @@ class GoalLoop:
         ran_out = view.error is not None and view.error.spent is not None
         if self._halted or (view.status != "completed" and not ran_out):
             return "interrupted", self._halted or error or "Its turn was interrupted."
+        checks = (item for item in reversed(view.items) if isinstance(item, CommandExecution))
+        last = next(checks, None) if goal.check and verdict else None
+        # While the model changes files, it may be writing or installing that command.
+        if last and last.exit_code in CANNOT_RUN and self._idle_turns:
+            return "stuck", (
+                f"The check `{goal.check}` exited with {last.exit_code}: a command in it is "
+                "missing or cannot be run. Correct the check, or activate its environment."
+            )
         if spent := spent_budget(goal) or (ran_out and error):
             return "outOfBudget", spent
         if self._idle_turns >= self._stuck_turns:

@@ -396,3 +396,10 @@ async def test_a_goal_is_no_longer_met_once_one_of_its_turns_is_undone(thread, h
         goal = (await human.call(GoalGet(thread_id=thread.id))).goal
         assert goal.status == status
     assert goal.outcome == "interrupted" and "undone" in goal.reason
+
+
+async def test_a_check_that_is_no_command_ends_the_goal_at_once_and_says_so(thread, model):
+    await set_goal(thread, objective="Fix it", check="pytets -q")
+    goal = await ending(thread)
+    assert (goal.outcome, goal.turns_used) == ("stuck", 1)
+    assert "`pytets -q` exited with 127" in goal.reason
