@@ -39,19 +39,25 @@ async def end_processes(session: Session, processes: Sequence[BackgroundProcess]
         session.ui.note(f"Stopped: {_names(processes)}")
 
 
+async def take_back_queue(session: Session) -> None:
+    """Cancels the person's queued turns, and returns their messages to the composer."""
+    thread, returned = session.thread, []
+    for turn in reversed(session.my_queue):
+        with suppress(RpcError):  # It has ended meanwhile.
+            await thread.interrupt(turn.id)
+            returned.append(typed_text(turn))
+    if text := "\n".join(filter(None, reversed(returned))):
+        session.ui.give_back(text)
+
+
 async def stop_turns(session: Session) -> Turn | None:
     """Takes the person's queued messages back, and interrupts the running turn, which it returns.
 
     The queue goes first, since its next turn would start as soon as the running one ends.
     """
     async with session.sending:  # A message that is on its way is stopped too.
-        thread, returned = session.thread, []
-        for turn in reversed(session.my_queue):
-            with suppress(RpcError):  # It has ended meanwhile.
-                await thread.interrupt(turn.id)
-                returned.append(typed_text(turn))
-        if text := "\n".join(filter(None, reversed(returned))):
-            session.ui.give_back(text)
+        thread = session.thread
+        await take_back_queue(session)
         if running := thread.transcript.running:
             with suppress(RpcError):
                 await thread.interrupt(running.id)

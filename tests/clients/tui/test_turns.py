@@ -122,3 +122,19 @@ async def test_the_wait_for_a_rate_limit_counts_down_until_interrupted(tui, mode
         ui.press("escape")
         await ui.shows("■ Interrupted")
     assert len(model.requests) == 1
+
+
+async def test_stopping_a_turn_to_run_yours_hands_back_what_was_queued(tui, model):
+    model.queue(text("working", " done").held(after=1), text("corrected"))
+    async with tui() as ui:
+        ui.send("start")
+        await ui.shows("working")
+        for number, word in enumerate(("first", "second"), 1):
+            ui.press(*word, "tab")
+            await ui.shows(f"queued {number}")
+        ui.press("up")
+        await ui.shows("❯ second", "Editing")
+        ui.press("escape", *"urgent", "ctrl+t")
+        await ui.shows("corrected")
+        assert model.requests[1].count("urgent") == 1 and len(model.requests) == 2
+        assert ui.draft == "first\nsecond"

@@ -13,6 +13,7 @@ from tandem_protocol.vocabulary import MAX_IMAGES
 from tandem_sdk import CaughtUp, Disconnected, Event, LiveThread, RpcError, SdkError
 from tandem_sdk.display import counted, one_line
 from tandem_tui.composer.storage import DraftSaver
+from tandem_tui.interrupts import take_back_queue
 from tandem_tui.plan_mode import start_turn
 from tandem_tui.session import Listener, OutgoingMessage, Session
 from tandem_tui.text.lines import ACCENT, DIM, OTHER, WARN, Line
@@ -75,6 +76,8 @@ class Outbox:
         message = inputs(outgoing.text, thread.transcript.settings.cwd, outgoing.typed)
         message += (LocalImageInput(path=path) for path in outgoing.images)
         running = thread.transcript.running
+        if outgoing.delivery == "preempt" and not outgoing.replaces:
+            await take_back_queue(self.session)  # Those would run first.
         if outgoing.replaces:
             edit = TurnEdit(thread_id=thread.id, turn_id=outgoing.replaces, input=message)
             await thread.client.call(edit)
