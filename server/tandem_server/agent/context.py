@@ -82,7 +82,8 @@ def describe_permissions(authority: Authority, foreign: Sequence[str] = ()) -> s
         own = (folder for folder in authority.writable if folder not in foreign)
         writable = ", ".join((*own, "a private $TMPDIR (usually /tmp)", "private copies of caches"))
         lines = [
-            f"Sandbox: {authority.sandbox}. Writable: {writable}. .git is read-only.",
+            # Not every backend can make it read-only, and finding out would delay the request.
+            f"Sandbox: {authority.sandbox}. Writable: {writable}. To write .git, ask for git.",
             "The network is on." if authority.network else _describe_loopback(authority),
         ]
         if foreign:
