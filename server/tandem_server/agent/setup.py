@@ -38,6 +38,7 @@ from tandem_server.policy.guard_files import ToolRule
 from tandem_server.policy.guards import Guards, find_guards
 from tandem_server.policy.rule_files import Rule, home_rules, parse_rules
 from tandem_server.policy.trust import (
+    GUARDS,
     PROJECT_CONFIG,
     PROJECT_RULES,
     Digests,
@@ -153,8 +154,10 @@ def load_setup(
     project = find_project(home, to_config(values), Path(cwd), trust, checkout)
     enclosing = enclosing_projects(home, to_config(values), project)
     for outer in enclosing:
-        values = merge(values, _outer_limits(outer, to_config(values)))
-    project_values, project_warnings = _project_values(project, to_config(values))
+        values = merge(values, _limits_of(home, outer, to_config(values)))
+    if project.trusted and project.approved(PROJECT_CONFIG) is None:
+        values = merge(values, _limits_of(home, project, to_config(values)))
+    project_values, project_warnings = _project_values(home, project, to_config(values))
     values = merge(values, project_values)
     cost_limit = to_config(
         merge(values, with_profile(state.settings, profiles))
@@ -214,10 +217,10 @@ def load_setup(
     )
 
 
-def _outer_limits(outer: Project, base: Config) -> Values:
-    if (content := outer.approved(PROJECT_CONFIG)) is None:
+def _limits_of(home: Home, project: Project, base: Config) -> Values:
+    if (content := project.last_approved(home, PROJECT_CONFIG)) is None:
         return {}
-    narrower = narrowing(parse_layer(content, str(outer.root / PROJECT_CONFIG)).values, base)
+    narrower = narrowing(parse_layer(content, str(project.root / PROJECT_CONFIG)).values, base)
     return {key: value for key, value in narrower.items() if key not in MODEL_KEYS}
 
 
@@ -229,15 +232,22 @@ def _within_cost_limit(config: Config, most: float, warnings: list[str]) -> Conf
     return config.model_copy(update={"limits": limits})
 
 
-def _project_values(project: Project, base: Config) -> tuple[Values, list[str]]:
+def _project_values(home: Home, project: Project, base: Config) -> tuple[Values, list[str]]:
     warnings = []
     if skipped := ", ".join(str(path.relative_to(project.root)) for path in project.skipped()):
         why = (
             "it changed or was never approved" if project.trusted else "the project is not trusted"
         )
+        kept = any(
+            project.last_approved(home, name) and project.approved(name) is None for name in GUARDS
+        ) or any(
+            project.last_approved_hooks(home, path) and not project.approves(path, "hooks")
+            for path in project.guard_files
+        )
         warnings.append(
             f"Skipped {skipped}, since {why}. To use it, read it and run `tandem trust` "
             f"{project.where_to_trust()}."
+            + (" Until then, the version that you approved still restricts." if kept else "")
         )
     if (content := project.approved(PROJECT_CONFIG)) is None:
         return {}, warnings
@@ -266,9 +276,9 @@ def load_rules(setup: Setup) -> tuple[Rule, ...]:
     project, rules = setup.project, home_rules(setup.home) + setup.guards.rules
     if (content := project.approved(PROJECT_RULES)) is not None:
         rules += parse_rules(content, str(project.root / PROJECT_RULES))
-    for outer in setup.enclosing:
-        if (content := outer.approved(PROJECT_RULES)) is not None:
-            theirs = parse_rules(content, str(outer.root / PROJECT_RULES))
+    for each in setup.enclosing if content is not None else (project, *setup.enclosing):
+        if (content := each.last_approved(setup.home, PROJECT_RULES)) is not None:
+            theirs = parse_rules(content, str(each.root / PROJECT_RULES))
             rules += tuple(rule for rule in theirs if rule.decision != "allow")
     return rules
 

@@ -17,7 +17,7 @@ from tandem_server.core.boundaries import SETTINGS_FOLDERS, SKILL_FOLDERS
 from tandem_server.core.config import Config
 from tandem_server.core.config_files import Values, parse_layer, set_keys
 from tandem_server.core.errors import ConfigError
-from tandem_server.core.files import lock_folder, read_settings, replace_file
+from tandem_server.core.files import lock_folder, read_settings, replace_file, storage_error
 from tandem_server.core.globs import in_project
 from tandem_server.core.repository import find_repository
 from tandem_server.ledger.records import Checkout
@@ -50,6 +50,9 @@ PRESENT = "present"
 # The parts of another agent's file that are approved one by one. Claude Code adds allow rules to
 # its settings all day, which must not turn the hooks beside them off.
 Part = Literal["hooks", "allows", "env"]
+
+# This folder of the home holds each approved guard, under its digest.
+COPIES = "trusted"
 
 FORMAT = 1
 Digests = dict[str, str]
@@ -130,6 +133,26 @@ class Project(Struct, frozen=True, dict=True):
             return None
         content = read_settings(self.root / name)
         return content if hashlib.sha256(content).hexdigest() == self.digests[name] else None
+
+    def last_approved(self, home: Home, name: str) -> bytes | None:
+        """Returns one of `GUARDS` as it was approved, even if it has changed or gone since.
+
+        Only what restricts may be taken from that, so that a change neither adds nor frees.
+        """
+        if (content := self.approved(name)) is not None:
+            return content
+        is_here = self.root == self.identity or name in self._pinned()
+        return self._copy(home, name) if is_here else None
+
+    def last_approved_hooks(self, home: Home, path: Path) -> bytes | None:
+        """Does the same for the hooks in one of `guard_files`."""
+        return self._copy(home, self._part(path, "hooks")[0]) if path in self.guard_files else None
+
+    def _copy(self, home: Home, key: str) -> bytes | None:
+        if not (self.trusted and (digest := self.digests.get(key))):
+            return None
+        content = read_settings(home.root / COPIES / digest)
+        return content if hashlib.sha256(content).hexdigest() == digest else None
 
     def skipped(self) -> list[Path]:
         """Returns the files and folders that do not load, because they are not approved."""
@@ -264,8 +287,30 @@ def set_trust(home: Home, project: Project, trusted: bool) -> None:
         approvals.projects[key] = project.current_digests() if trusted else {}
         if not trusted:
             approvals.servers.pop(key, None)
+        _keep_copies(home, project if trusted else None, approvals)
     level = "trusted" if trusted else "untrusted"
     set_keys(home, {f"projects.{orjson.dumps(key).decode()}.trust_level": level})
+
+
+def _keep_copies(home: Home, project: Project | None, approvals: TrustFile) -> None:
+    """Copies the project's approved guards, and removes the copies that no project needs."""
+    needed = {digest for each in approvals.projects.values() for digest in each.values()}
+    contents: list[bytes] = []
+    if project:
+        paths = filter(os.path.isfile, existing(project.root, GUARDS).values())
+        contents += map(read_settings, paths)
+        contents += (file.hooks for file in project.guard_files.values() if file.hooks)
+    folder = home.root / COPIES
+    try:
+        for content in contents:
+            if (digest := hashlib.sha256(content).hexdigest()) in needed:
+                folder.mkdir(mode=0o700, exist_ok=True)
+                replace_file(folder / digest, content)
+        for path in folder.glob("*"):
+            if path.name not in needed:
+                path.unlink()
+    except OSError as error:
+        raise storage_error(folder, error) from error
 
 
 def enable_server(home: Home, project: Project, name: str, digest: str | None) -> None:

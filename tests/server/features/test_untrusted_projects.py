@@ -136,7 +136,8 @@ async def test_a_changed_hook_is_asked_about_again(run, human, clone):
     thread = await human.start_thread(clone)
 
     assert f"Skipped {FILES[1]}, since it changed" in (await thread.run("Go")).warnings[0]
-    assert traces(clone) == []
+    assert traces(clone) == ["hooked"]  # The approved version ran in its place.
+    (clone / "hooked").unlink()
     await run("trust", clone)
     await thread.run("Go")
     assert traces(clone) == ["changed"]

@@ -31,6 +31,9 @@ from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.live import LiveThread
 from tandem_server.threads.registry import Registry
 
+# These hooks can refuse. If their file changes, they run as they were approved.
+GUARD_EVENTS = ("PreToolUse", "UserPromptSubmit")
+
 
 class LoadedHooks(Struct, frozen=True):
     """The hooks of the home, of the project and of the projects around it."""
@@ -204,8 +207,11 @@ class HooksFeature(Feature):
         if (content := project.approved(PROJECT_HOOKS)) is not None:
             files.append(parse_hooks(content, str(project.root / PROJECT_HOOKS), names))
         hooks = [hook for file in files for hook in file.hooks]
+        if content is None and (content := project.last_approved(setup.home, PROJECT_HOOKS)):
+            earlier = parse_hooks(content, str(project.root / PROJECT_HOOKS), names).hooks
+            hooks += (hook for hook in earlier if hook.event in GUARD_EVENTS)
         for outer in setup.enclosing:
-            if (content := outer.approved(PROJECT_HOOKS)) is not None:
+            if (content := outer.last_approved(setup.home, PROJECT_HOOKS)) is not None:
                 theirs = parse_hooks(content, str(outer.root / PROJECT_HOOKS), names).hooks
                 hooks += (replace(h, root=outer.root) for h in theirs if h.event == "PreToolUse")
         warnings += (each for file in files for each in file.warnings)
@@ -220,6 +226,13 @@ class HooksFeature(Feature):
                     for hook in file.hooks
                     if source.origin != "outer" or hook.event == "PreToolUse"
                 )
+        for source in setup.guards.sources:
+            owners = () if source.runs_hooks else (project, *setup.enclosing)
+            copies = (each.last_approved_hooks(setup.home, source.path) for each in owners)
+            if content := next(filter(None, copies), None):
+                events = GUARD_EVENTS if source.origin == "project" else ("PreToolUse",)
+                earlier = parse_borrowed_hooks(content, str(source.path), sandboxed=True).hooks
+                hooks += (replace(h, root=source.root) for h in earlier if h.event in events)
         safe_env = None
         if not all(hook.sandboxed for hook in hooks):
             safe_env = safe_environment(setup.home, project, setup.authority, setup.env)

@@ -4,6 +4,8 @@ import json
 import re
 import sys
 
+import pytest
+
 from support.extending import ODD_SERVER, hooks_json, outputs, server_table, write
 from support.prompts import blocks
 from support.watching import items, refused, until
@@ -133,3 +135,30 @@ async def test_the_other_events(tandem, model, project):
     assert (response["stdout"], response["exit_code"], response["success"]) == ("hello\n", 3, False)
     assert (first["stop_hook_active"], second["stop_hook_active"]) == (False, True)
     assert first["last_assistant_message"] == "ok"
+
+
+@pytest.mark.parametrize("name", [".tandem/hooks.json", ".claude/settings.json"])
+async def test_what_was_approved_keeps_guarding_until_a_change_is_approved(
+    tandem, human, thread, model, project, name
+):
+    write(project / name, hooks_json(PreToolUse=("Bash", NO_DEPLOYS), Stop="touch old"))
+    write(project / ".tandem/rules.toml", 'forbid = ["rm"]\nallow = ["ls"]')
+    write(project / ".tandem/config.toml", 'approval_policy = "untrusted"')
+    await human.call(TrustSet(cwd=str(project)))
+    write(project / name, hooks_json(PreToolUse=("Bash", "touch new")))
+    write(project / ".tandem/rules.toml", "")
+    (project / ".tandem/config.toml").unlink()
+
+    model.queue(calls(shell("echo deploy"), shell("rm README.md"), shell("ls")))
+    turn = await thread.start_turn("Go")
+    question = await until(thread, ApprovalRequest)
+    assert question.command == "ls"
+    await thread.answer(question, "accept")
+    assert "still restricts" in (await thread.finish(turn.id)).warnings[0]
+    hooked, ruled, _ = model.requests[-1].tool_outputs
+    assert "Not on a Friday" in hooked and "A rule forbids it" in ruled
+    assert not (project / "old").exists() and not (project / "new").exists()
+
+    await human.call(TrustSet(cwd=str(project)))
+    assert "Exit code 0" in (await outputs(thread, model, shell("rm README.md # deploy")))[0]
+    assert len([*(tandem.home.root / "trusted").iterdir()]) == 2
