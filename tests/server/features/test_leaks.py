@@ -72,17 +72,20 @@ async def test_the_secrets_of_a_denied_file_are_masked(thread, model, project):
     assert "[secret:api_token], [secret:stripe.txt], 3000, readFromVault" in found
 
 
-async def test_a_rule_about_a_domain_holds_however_the_url_is_spelled(thread, model, project):
+async def test_a_rule_about_a_domain_holds_however_the_url_is_spelled(
+    tandem, thread, model, project
+):
+    tandem.configure('web.allow = ["localhost"]')
     deny(project, "WebFetch(domain:*.invalid)", "WebFetch(domain:localhost)")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
-        hosts = ["localhost", "LocalHost.", "ｌocalhost", "localhost。", "a.invalid", "127.0.0.1"]
+        hosts = ["localhost", "LocalHost.", "ｌocalhost", "localhost。", "a.invalid", "127.1"]
         fetches = (call("web_fetch", url=f"http://{host}:{port}/") for host in hosts)
         model.queue(calls(*fetches))
         turn = await thread.start_turn("Go")
         question = await until(thread, ApprovalRequest)
-        assert "127.0.0.1" in question.reason
+        assert "127.1" in question.reason
         await thread.answer(question, "decline")
         await thread.finish(turn.id)
 
