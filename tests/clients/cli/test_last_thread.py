@@ -1,5 +1,7 @@
 """Commands default to the person's own last thread, and `exec --last` to the newest of all."""
 
+import pytest
+
 from support.prompts import own_words
 from tandem_sdk.testing.model import shell, text
 
@@ -53,3 +55,19 @@ async def test_a_name_that_another_thread_has_is_refused(tandem, human, thread, 
     for words in (("name", other.id, "DEMO"), ("fork", other.id, "--name", "demo")):
         ran = await tandem.cli("threads", *words)
         assert ran.code and f"{thread.id} already has" in ran.stderr
+
+
+@pytest.mark.parametrize("flags", ["-c model_provider=mine -m own", "-p local", "-c profile=local"])
+async def test_a_new_thread_keeps_the_provider_of_its_model(tandem, human, model, flags):
+    tandem.configure(
+        f'model_providers.mine = {{ base_url = "{model.base_url}", wire_api = "chat" }}\n'
+        'profiles.local = { model = "own", model_provider = "mine" }'
+    )
+    first = await tandem.cli("exec", *flags.split(), "One")
+    second = await tandem.cli("exec", "--last", "Two")
+    third = await tandem.cli("exec", "--last", "-c", "model_provider=test", "Three")
+
+    sent = [(each.body["model"], "messages" in each.body) for each in model.requests]
+    assert sent == [("own", True), ("own", True), ("own", False)]
+    assert "model own at mine" in first.stderr and "model own at mine" in second.stderr
+    assert "model own at test" in third.stderr

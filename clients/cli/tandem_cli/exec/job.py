@@ -136,15 +136,26 @@ def _text(data: bytearray) -> str:
     return text.replace("\r\n", "\n").lstrip("\n").rstrip()
 
 
+def _named_keys(choices: dict[str, Any], home: Home) -> dict[str, Any]:
+    """Returns the config keys that `-p` and `-c` set."""
+    overrides = plain_keys(choices.get("config", {}))
+    profile = choices.get("profile") or overrides.get("profile")
+    return (config_table(home, "profiles", profile) if profile else {}) | overrides
+
+
+def model_choices(job: Job) -> dict[str, Any]:
+    """Returns the model and the provider that the flags choose, in whichever way."""
+    named = _named_keys(job.choices, Home.from_env(job.env))
+    found = {key: job.choices.get(key) or named.get(key) for key in ("model", "model_provider")}
+    return {key: value for key, value in found.items() if isinstance(value, str)}
+
+
 def with_defaults(choices: dict[str, Any], home: Home) -> tuple[dict[str, Any], bool]:
     """Returns the fields of `TurnStart` for these flags, and whether the turn may ask a human.
 
     Unless the flags choose permissions, the turn gets at most the workspace, and asks no questions.
     """
-    overrides = plain_keys(choices.get("config", {}))
-    profile = choices.get("profile") or overrides.get("profile")
-    named = (config_table(home, "profiles", profile) if profile else {}) | overrides
-    fields = dict(choices)
+    named, fields = _named_keys(choices, home), dict(choices)
     if "sandbox" not in choices and "sandbox_mode" not in named:
         fields["max_sandbox"] = "workspace-write"
     if "approval_policy" not in named:

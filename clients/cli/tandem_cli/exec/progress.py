@@ -36,8 +36,10 @@ def show_warning(event: Event) -> None:
 class Progress:
     """Prints a turn's commands, changes and results for a person to read."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, provider: str | None = None) -> None:
+        """Takes the provider that the run's flags choose in place of the thread's, if any."""
         self._transcript = transcript
+        self._provider = provider
         self._countdown = Countdown()
         # This command's line was printed last, so its result can follow without a label.
         self._latest: str | None = None
@@ -75,7 +77,9 @@ class Progress:
     def _show_start(self, turn: Turn) -> None:
         thread = self._transcript.thread
         facts = [] if thread.ephemeral else [f"thread {thread.id}"]
-        facts.append(f"model {turn.model or self._transcript.settings.model}")
+        settings = self._transcript.settings
+        provider = self._provider or settings.model_provider
+        facts.append(f"model {turn.model or settings.model}{provider and f' at {provider}'}")
         if authority := turn.authority:
             facts += f"sandbox {authority.sandbox}", f"approval {authority.approval_policy}"
         note(", ".join(facts), dim=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tandem_cli.exec.approvals import ApprovalPrompts
-from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, is_about_turns
+from tandem_cli.exec.job import EXEC_TURN_FIELDS, Job, is_about_turns, model_choices
 from tandem_cli.exec.jsonl import JsonLines
 from tandem_cli.exec.progress import Progress
 from tandem_cli.owner import daemon_runs, owner
@@ -136,8 +136,8 @@ def _catch_signals() -> asyncio.Event:
 async def _open(client: Client, job: Job) -> LiveThread:
     if job.thread is not None:
         return await client.resume_thread(await find_thread(client, job.thread), exclude_turns=True)
-    cwd, model = job.choices.get("cwd", "."), job.choices.get("model")
-    return await client.start_thread(cwd, model=model, ephemeral=job.ephemeral)
+    cwd = job.choices.get("cwd", ".")
+    return await client.start_thread(cwd, ephemeral=job.ephemeral, **model_choices(job))
 
 
 async def _start(thread: LiveThread, job: Job, work: Work, signalled: asyncio.Event) -> None:
@@ -218,8 +218,9 @@ def _run(job: Job, work: Work, worktree: dict[str, Any] | None, as_json: bool) -
                 made = await stack.enter_async_context(new_worktree(opened.client, job, worktree))
                 job = replace(job, choices=job.choices | {"cwd": made.cwd})
                 about["worktree"] = made.model_dump(include={"name", "path", "branch"})
+            progress = partial(Progress, provider=model_choices(job).get("model_provider"))
             await run_on_thread(
-                opened, job, work, partial(JsonLines, **about) if as_json else Progress
+                opened, job, work, partial(JsonLines, **about) if as_json else progress
             )
 
     try:
