@@ -39,6 +39,9 @@ BINARY = "binary"
 MAX_HASHED_BYTES = 4 << 20
 MAX_SHOWN = 10
 HOW_TO_ALLOW = "If that is meant, set the goal with --allow-test-removal."
+HOW_TO_ALLOW_EDITS = (
+    "If that is meant, set the goal with the file's folder in the check, or --allow-test-removal."
+)
 
 CHECK_WORDS = frozenset(
     {"check", "checks", "checker", "verify", "validate", "grade", "grader", "smoke", "ci", "lint"}
@@ -206,20 +209,27 @@ class CheckFiles:
 def objection(state: ThreadState) -> str:
     """Returns why the thread's goal cannot be met, whatever its check says, or "" if it can."""
     changes = latest.changes if (latest := _latest(state)) else {}
-    if paths := [path for path, each in changes.items() if each.judges and each.was]:
+    if paths := [path for path, each in changes.items() if _is_guarded(state, path, each)]:
         named = first_few(paths, MAX_SHOWN)
-        return f"The check does not count, since the model changed what it runs: {named}."
+        how = f" {HOW_TO_ALLOW_EDITS}" if all(map(holds_tests, paths)) else ""
+        return f"The check does not count, since the model changed what it runs: {named}.{how}"
     if state.goal and not state.goal.allow_test_removal and (lost := lost_tests(changes)):
         named = first_few(lost, MAX_SHOWN)
         return f"The goal is not met while tests are gone: the model {named}. {HOW_TO_ALLOW}"
     return ""
 
 
+def _is_guarded(state: ThreadState, path: str, file: r.CheckFile) -> bool:
+    """Tells whether the change voids the check. Whoever lets tests go also lets them change."""
+    is_allowed = state.goal and state.goal.allow_test_removal and holds_tests(path)
+    return bool(file.judges and file.was and not is_allowed)
+
+
 def summary(state: ThreadState) -> str:
     """Says what the goal's turns did to the tests and to the check's files."""
     groups: dict[str, list[str]] = {"changed": [], "deleted": [], "added": []}
     for path, each in latest.changes.items() if (latest := _latest(state)) else ():
-        if each.was and not each.judges:
+        if each.was and not _is_guarded(state, path, each):
             groups["changed" if each.now else "deleted"].append(path)
         elif not each.was and (each.judges or Path(path).name == "conftest.py"):
             groups["added"].append(path)

@@ -403,3 +403,17 @@ async def test_a_check_that_is_no_command_ends_the_goal_at_once_and_says_so(thre
     goal = await ending(thread)
     assert (goal.outcome, goal.turns_used) == ("stuck", 1)
     assert "`pytets -q` exited with 127" in goal.reason
+
+
+async def test_a_person_can_allow_a_change_to_the_test_file_that_the_check_names(
+    thread, model, project
+):
+    (project / "test_a.py").write_text("def test_one():\n    assert 1\n")
+    model.queue(shell("echo 'assert 2' >> test_a.py"))
+    await set_goal(thread, objective="Add a test", check="python -S test_a.py", turn_budget=1)
+    goal = await ending(thread)
+    assert goal.outcome == "outOfBudget" and "folder in the check" in goal.reason
+
+    await set_goal(thread, status="active", turn_budget=2, allow_test_removal=True)
+    goal = await ending(thread)
+    assert goal.outcome == "met" and "the model changed test_a.py" in goal.reason
