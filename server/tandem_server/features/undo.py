@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import asdict
 
@@ -43,6 +44,7 @@ TAKEN_BACK = (
     "The person took back these turns after they were summarised. Disregard what they asked for, "
     "and all that the summary says of them:"
 )
+OTHER_FOLDERS = "Anything that commands changed in {} stays. Snapshots cover the working folder."
 GIT_UNSEEN = (
     "The person undid turns that you no longer see, which ran {}. Any commit, push, staging or "
     "change of branch stayed: check `git status` and `git log` before you use git."
@@ -125,6 +127,9 @@ async def undo_turn(
             except FileError as error:  # The undo failed. There was nothing wrong with the request.
                 raise StorageError(str(error)) from error
             result = Reverted(turn_id=turn.id, **asdict(outcome))
+            roots = turn.authority.writable[1:] if turn.authority and turn.files.spans else ()
+            if others := [each for each in roots if not Path(each).is_relative_to(turn.files.root)]:
+                result.uncovered.append(OTHER_FOLDERS.format(", ".join(others)))
             if names:
                 result.uncovered.append(GIT_STAYS.format(", ".join(names)))
         later = state.history.outlines((turn.position or 0) + 1)

@@ -30,6 +30,7 @@ from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import TypedTool, bind
 from tandem_server.tools.files import EDIT_TOOLS, ReadFile, edit_tools
 from tandem_server.tools.shell import ExecCommand, WriteStdin
+from tandem_server.workspace.checkpoints.coverage import format_paths
 
 MAX_LISTED_CHANGES = 1000
 CORE_TOOLS: tuple[type[TypedTool], ...] = (ExecCommand, WriteStdin, ReadFile, *EDIT_TOOLS)
@@ -183,6 +184,10 @@ class TurnRunner:
         except TandemError as error:
             turn.warn(f"The turn's diff cannot be shown. {error}")
             return
+        if names := format_paths(changed.destroyed, turn_files.root):
+            said = f"Commands deleted or replaced ignored files: {names}. Undo can bring them back."
+            if said not in turn.state.view.warnings:  # An interrupted turn is reported twice.
+                turn.warn(said)
         if files := changed.files:
             listed = files[:MAX_LISTED_CHANGES]
             record = r.FilesChanged(

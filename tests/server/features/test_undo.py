@@ -8,6 +8,7 @@ from tandem_protocol import events as ev
 from tandem_protocol.methods.threads import ThreadDelete
 from tandem_protocol.methods.turns import DiffRead, TurnRedo, TurnUndo
 from tandem_sdk import RpcError
+from tandem_sdk.lookup import last_thread
 from tandem_sdk.testing.model import call, patch, shell, text
 
 
@@ -128,3 +129,26 @@ async def test_undo_says_that_a_commit_stays(human, model, project):
     await human.call(TurnRedo(thread_id=thread.id))
     await thread.run("And on")
     assert "git commit" not in blocks(model.requests[-1], "undone")[-1]
+
+
+async def test_a_turn_names_the_ignored_files_that_its_commands_destroyed(thread, model, project):
+    (project / ".gitignore").write_text(".env*\n*.db\n*.log\n")
+    for name in (".env", ".env.local", "dev.db", "a.log"):
+        (project / name).write_text("old\n")
+    model.queue(shell("rm .env a.log; echo new > .env.local; echo new > dev.db"))
+
+    (warning,) = (await thread.run("Clean up")).warnings
+
+    assert ".env, .env.local. Undo" in warning and "dev.db" not in warning
+
+
+async def test_undo_says_that_commands_in_an_added_folder_are_not_covered(tandem, model, tmp_path):
+    (other := tmp_path / "lib").mkdir()
+    model.queue(shell(f"touch {other}/a"))
+    await tandem.cli("exec", "--add-dir", str(other), "Go")
+    client = await tandem.client()
+    undo = TurnUndo(thread_id=await last_thread(client, str(tandem.project), scripts=True))
+
+    (sentence,) = (await client.call(undo)).uncovered
+
+    assert str(other) in sentence

@@ -233,6 +233,21 @@ class TurnDiff(Struct, frozen=True):
     text: str = ""
     files: list[ChangedFile] = field(default_factory=list)
     spans: list[int] = field(default_factory=list)
+    # The ignored files that commands destroyed, which no diff shows.
+    destroyed: list[str] = field(default_factory=list)
+
+
+def destroyed_files(store: Store, files: TurnFiles) -> list[str]:
+    """Returns the ignored files that commands deleted, and the `.env` files that they replaced.
+
+    Other ignored files, such as a database, are rewritten all day.
+    """
+    return [
+        str(change.path)
+        for change in turn_changes(store, files, for_undo=True).changes
+        if change.ignored and change.old
+        if change.new is None or change.path.name.startswith(".env")
+    ]
 
 
 def turn_diff(store: Store, changes: Iterable[PathChange], root: str) -> TurnDiff:

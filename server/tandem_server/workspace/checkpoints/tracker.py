@@ -21,6 +21,7 @@ from tandem_server.core.files import storage_error
 from tandem_server.workspace.checkpoints.changes import (
     PathChange,
     TurnDiff,
+    destroyed_files,
     turn_changes,
     turn_diff,
 )
@@ -106,7 +107,9 @@ class Checkpoints:
     async def counted_diff(self, files: TurnFiles) -> TurnDiff:
         def work() -> TurnDiff:
             found = turn_changes(self.store, files)
-            return replace(turn_diff(self.store, found.changes, files.root), spans=found.spans)
+            diff = turn_diff(self.store, found.changes, files.root)
+            destroyed = destroyed_files(self.store, files) if found.unrestored else []
+            return replace(diff, spans=found.spans, destroyed=destroyed)
 
         changed = files.edits or any(span.before != span.after for span in files.spans)
         return await asyncio.to_thread(work) if changed else TurnDiff()
