@@ -163,6 +163,8 @@ class Revert(ThreadRequest):
     conversation: bool = True
     # With `ask`, the call applies nothing if there are any `others`.
     others: Literal["ask", "revert", "keep"] = "ask"
+    # With `revert`, these of the `others` are still left as they are.
+    keep: list[str] = Field(default_factory=list)
     skip_conflicts: bool = False
     dry_run: bool = False
 

@@ -121,6 +121,7 @@ async def undo_turn(
                     await files_of(thread, caller, turn),
                     redo=redo,
                     others=request.others,
+                    keep=request.keep,
                     skip_conflicts=request.skip_conflicts,
                     dry_run=request.dry_run,
                 )

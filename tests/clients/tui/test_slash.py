@@ -245,3 +245,19 @@ async def test_one_key_forwards_the_port_that_a_command_listens_on(tui, model):
         socket.create_connection(("127.0.0.1", port)).close()
         ui.send(f"/ports {port}")
         await ui.shows("no longer forwarded", f"f4 forwards port {port}")
+
+
+async def test_undo_of_edits_mixed_with_commands_lets_me_choose_the_files(tui, model, project):
+    edit = call("write_file", path="moved.py", content="")
+    model.queue(edit, shell("echo new > README.md; mkdir notes; touch notes/mine notes/theirs"))
+    before = (project / "README.md").read_text()
+    async with tui(size=(120, 30)) as ui:
+        await ui.run("rename")
+        ui.send("/undo")
+        await ui.dialog("changed while the turn's commands ran")
+        ui.press("enter")
+        await ui.choose("[x] notes/mine", "mine")
+        await ui.choose("[ ] notes/mine", "ticked")
+        await ui.shows("in part", "Left as they are: notes/mine.", "/redo and /undo again")
+    assert (project / "README.md").read_text() == before and not (project / "moved.py").exists()
+    assert [path.name for path in (project / "notes").iterdir()] == ["mine"]

@@ -134,7 +134,12 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
         if result.others:
             if not (others := await _ask_about_others(session, verb, result)):
                 return
-            request.others = others
+            if others == "choose":
+                if (keep := await _choose_files(session, verb, result)) is None:
+                    return
+                request.others, request.keep = "revert", keep
+            else:
+                request.others = others
         result = await session.client.call(request)
     if not result.applied:
         raise SdkError(
@@ -148,8 +153,11 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
 
 async def _ask_about_others(
     session: Session, verb: str, result: Reverted
-) -> Literal["keep", "revert"] | None:
-    """Enter includes the files only if all are missing now, since nothing can then be lost."""
+) -> Literal["keep", "revert", "choose"] | None:
+    """Enter includes the files only if all are missing now, since nothing can then be lost.
+
+    It leaves them only if the turn edited no others, which may not work without them.
+    """
     created, deleted = set(result.created), set(result.deleted)
     groups: dict[str, list[str]] = {}
     for path in result.others:
@@ -161,14 +169,34 @@ async def _ask_about_others(
     ]
     intro.append(Line(("Those commands changed them, unless someone saved just then.", DIM)))
     intro += (Line((sentence, WARN)) for sentence in result.uncovered)
-    entries: list[Entry[Literal["keep", "revert"]]] = [
+    entries: list[Entry[Literal["keep", "revert", "choose"]]] = [
         Entry("keep", "Leave them as they are"),
         Entry("revert", f"{verb} these too"),
     ]
     if created.issuperset(result.others):
         entries.reverse()
+    if result.edited or len(result.others) > 1:
+        is_first = result.edited and not created.issuperset(result.others)
+        entries.insert(0 if is_first else 2, Entry("choose", "Choose file by file"))
     title = f"{verb}: these files changed while the turn's commands ran"
     return await pick(session, title, entries, intro)
+
+
+async def _choose_files(session: Session, verb: str, result: Reverted) -> list[str] | None:
+    """Lets the person untick files, and returns those. It returns None if they give up."""
+    paths, kept = [path for path in result.others if path not in result.conflicts], set[str]()
+    title, current = f"{verb}: enter unticks a file, which then stays as it is", paths[:1]
+    while True:
+        entries = [Entry[list[str]]([], f"{verb} the edits and the ticked files")]
+        entries += (
+            Entry([path], f"[{' ' if path in kept else 'x'}] {file_names([path], session.cwd)}")
+            for path in paths
+        )
+        if (chosen := await pick(session, title, entries, current=current)) is None:
+            return None
+        if not chosen:
+            return sorted(kept)
+        kept, current = kept ^ set(chosen), chosen
 
 
 def _undo_report(
@@ -176,14 +204,14 @@ def _undo_report(
 ) -> str:
     cwd, turn = session.cwd, session.transcript.turns.get(result.turn_id)
     changed = result.edited + (result.others if request.others == "revert" else [])
-    restored = [path for path in changed if path not in result.conflicts]
+    staying = {*result.conflicts, *request.keep}
+    restored = [path for path in changed if path not in staying]
     left = [
         path for path in dict.fromkeys(result.others + result.conflicts) if path not in restored
     ]
     what = f"“{shorten(turn_preview(turn), 60)}”" if turn else "an earlier turn"
-    rows = [
-        f"{'Undid' if verb == 'Undo' else 'Redid'} {what}{' in part' if result.unrestored else ''}"
-    ]
+    in_part = " in part" if result.unrestored or left else ""
+    rows = [f"{'Undid' if verb == 'Undo' else 'Redid'} {what}{in_part}"]
     gone = set(result.deleted)
     for word, deletes in (("Restored", False), ("Deleted", True)):
         if paths := [path for path in restored if (path in gone) == deletes]:
@@ -194,6 +222,8 @@ def _undo_report(
         rows.append(f"Could not restore {file_names(result.unrestored, cwd)}.")
     if left:
         rows.append(f"Left as they are: {file_names(left, cwd)}.")
+    if verb == "Undo" and set(left) - set(result.conflicts):
+        rows.append("To include those, /redo and /undo again.")
     if not request.conversation:
         rows.append("The conversation is as it was.")
     return "\n".join(rows)

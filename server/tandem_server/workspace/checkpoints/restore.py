@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -146,8 +146,13 @@ class RestoreResult(Struct, frozen=True):
 class Restoration:
     """Works out which changes can be applied and which conflict, and then applies them."""
 
-    def __init__(self, changes: list[PathChange], others: Others) -> None:
-        """Takes the changes that lead to the wanted state, with parents first."""
+    def __init__(
+        self, changes: list[PathChange], others: Others, keep: Collection[str] = ()
+    ) -> None:
+        """Takes the changes that lead to the wanted state, with parents first.
+
+        `keep` names those of the commands' changes that stay, whatever `others` says.
+        """
         aliases = _aliases(changes)
         self._now = cache(
             lambda path: None if path in aliases else entry_at(path, MAX_STORED_BYTES)
@@ -156,7 +161,7 @@ class Restoration:
         self._conflicts: set[Path] = set()
         self._chosen: dict[Path, PathChange] = {}
         for change in pending:
-            if change.edited or others != "keep":
+            if change.edited or not (others == "keep" or printable(str(change.path)) in keep):
                 self._choose(change)
         self._notes = list(self._spare_databases())
         self._spare_full_folders()

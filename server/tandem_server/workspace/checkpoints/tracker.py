@@ -128,6 +128,7 @@ class Checkpoints:
         *,
         redo: bool = False,
         others: Others = "ask",
+        keep: Collection[str] = (),
         skip_conflicts: bool = False,
         dry_run: bool = False,
     ) -> RestoreResult:
@@ -144,7 +145,7 @@ class Checkpoints:
                 )
             with self._locked():
                 wanted = found.changes if redo else [each.reverse() for each in found.changes]
-                restoration = Restoration(wanted, others)
+                restoration = Restoration(wanted, others, set(keep))
                 return restoration.run(self.store, found, skip_conflicts, dry_run, self.intents)
 
         async def in_turn() -> RestoreResult:
