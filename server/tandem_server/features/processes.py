@@ -28,6 +28,12 @@ class ProcessNews(TurnPart):
         if news := [*self._ends(), *self._forwards()]:
             self._turn.tell("processes", "\n\n".join(news))
 
+    async def before_end(self) -> None:
+        """Keeps the turn going if a port has just moved, since the answer may name the old one."""
+        for each in self._turn.terminals.processes.ports.listed():
+            if each.host_port not in (None, each.port, self._forwards_told.get(each.port)):
+                return await self.before_step()
+
     def _ends(self) -> list[str]:
         awaited, news = self._turn.terminals.awaited, []
         for terminal, what in list(awaited.items()):
@@ -67,6 +73,12 @@ class ProcessNews(TurnPart):
             if each.host_port:
                 self._forwards_told[each.port] = each.host_port
                 news.append(f"The person can open port {each.port} as localhost:{each.host_port}.")
+                configured = self._turn.config.sandbox_workspace_write.forward_ports
+                if each.host_port != each.port and each.port in configured:
+                    self._turn.warn_once(
+                        f"Port {each.port} is taken on this machine, so the sandbox's is at "
+                        f"http://localhost:{each.host_port}"
+                    )
             else:
                 del self._forwards_told[each.port]
                 news.append(f"Port {each.port} is no longer forwarded to the person.")

@@ -244,3 +244,23 @@ async def test_the_model_hears_nothing_of_an_undone_turns_command(thread, model)
     await thread.client.call(TurnUndo(thread_id=thread.id, files=False))
     await thread.run("Something else")
     assert model.requests[-1].count("sleep 600") == 0
+
+
+async def test_a_forward_that_had_to_move_is_told_before_the_turn_ends(tandem, thread, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        tandem.configure(f"sandbox_workspace_write.forward_ports = [{port}]")
+        answer = text("It runs", f" at localhost:{port}").held(after=1)
+        serve = f"until test -e go; do sleep .05; done; python3 -m http.server -b 127.0.0.1 {port}"
+        model.queue(shell(serve, yield_time_ms=0), answer)
+        turn = await thread.start_turn("Serve")
+        await answer.reached()
+        (tandem.project / "go").touch()
+        listing = PortList(thread_id=thread.id)
+        while not (found := [p for p in (await thread.client.call(listing)).data if p.host_port]):
+            await until(thread, ev.ProcessesChanged)
+        answer.release()
+        (warning,) = (await thread.finish(turn.id)).warnings
+
+    assert f"{port} is taken" in warning and f"localhost:{found[0].host_port}" in warning
+    assert model.requests[-1].count(f"as localhost:{found[0].host_port}") == 1

@@ -47,7 +47,11 @@ async def processes(session: Session, _: str) -> None:
 
 def port_facts(ports: Sequence[SandboxPort], key: str) -> list[str]:
     """Returns what the status line says of the ports. `key` is the one that forwards."""
-    open_ = [f"localhost:{each.host_port}" for each in ports if each.host_port]
+    open_ = [
+        f"{'' if each.host_port == each.port else f'{each.port} is at '}localhost:{each.host_port}"
+        for each in ports
+        if each.host_port
+    ]
     closed = [str(each.port) for each in ports if not each.host_port]
     if len(open_) > NAMED_PORTS:
         open_ = [f"{len(open_)} ports forwarded"]
