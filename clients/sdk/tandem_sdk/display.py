@@ -69,6 +69,19 @@ def thread_title(thread: Thread) -> str:
     return one_line(thread.name or thread.preview)
 
 
+# These parts of a tool's result are markers and advice for the model.
+_FOR_THE_MODEL = re.compile(
+    r"</?tandem:\w+( [^>\n]*)?>\n?|\ARefused, and nothing ran\. | Do not work around that\."
+    r"| Find a way that needs none, or say what is needed\."
+    r"|, and was not run again\. Check before you repeat it(?=\.)"
+)
+
+
+def for_a_person(result: str) -> str:
+    """Returns a tool's result without what only the model needs."""
+    return _FOR_THE_MODEL.sub("", result)
+
+
 def failure_message(turn: Turn) -> str:
     return turn.error.message if turn.error else "The turn failed."
 

@@ -91,6 +91,9 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
             turn.awaits_screening = False
             turn.unseen = [each for each in turn.unseen if each not in turn.sender_messages[:1]]
             del turn.sender_messages[:1]
+            match turn.view.items[:1]:  # It may hold a password, and so must not be the title.
+                case [items.UserMessage() as first] if first.text.startswith(state.preview):
+                    state.preview = ""
         case _:
             assert_never(record)
 

@@ -14,7 +14,14 @@ from tandem_protocol import items
 from tandem_protocol.text import shorten
 from tandem_protocol.turns import Turn
 from tandem_sdk import Event, Transcript
-from tandem_sdk.display import DECISION_WORDS, change_summary, counted, one_line, sender_label
+from tandem_sdk.display import (
+    DECISION_WORDS,
+    change_summary,
+    counted,
+    for_a_person,
+    one_line,
+    sender_label,
+)
 from tandem_sdk.terminal import EVIDENCE_COLOURS, note, show_change
 
 OUTPUT_LINES = 14
@@ -112,7 +119,7 @@ class Progress:
                 if not isinstance(arguments := item.arguments, str):
                     arguments = json.dumps(arguments, ensure_ascii=False)
                 note(shorten(one_line(f"{item.tool} {arguments}"), LINE_CHARS), bold=True)
-                _show_output("\n".join(each.text for each in item.content_items or ()))
+                _show_output(for_a_person("\n".join(c.text for c in item.content_items or ())))
                 _show_failure(item)
                 if item.subagent and (name := item.subagent.worktree):
                     files = shorten(one_line(", ".join(item.subagent.files or ())), LINE_CHARS)
@@ -160,7 +167,10 @@ def _show_result(command: items.CommandExecution) -> None:
 def _show_failure(item: items.ToolItem) -> None:
     if item.status != "completed":
         outcome = OUTCOMES.get(item.outcome, item.outcome)
-        note(f"  {outcome}{f': {one_line(item.reason)}' if item.reason else ''}", fg="red")
+        note(
+            f"  {outcome}{f': {one_line(for_a_person(item.reason))}' if item.reason else ''}",
+            fg="red",
+        )
 
 
 class Countdown:

@@ -31,6 +31,7 @@ SILENT = (
     r.FilesChanged,
     r.FilesSeen,
     r.PlanUpdated,
+    r.Withheld,
 )
 
 

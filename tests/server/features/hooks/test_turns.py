@@ -162,3 +162,21 @@ async def test_what_was_approved_keeps_guarding_until_a_change_is_approved(
     await human.call(TrustSet(cwd=str(project)))
     assert "Exit code 0" in (await outputs(thread, model, shell("rm README.md # deploy")))[0]
     assert len([*(tandem.home.root / "trusted").iterdir()]) == 2
+
+
+async def test_a_person_sees_no_refused_title_and_no_words_meant_for_the_model(
+    tandem, thread, model
+):
+    write(tandem.home.root / "hooks.json", hooks_json(UserPromptSubmit=NO_DEPLOYS))
+    await thread.run("Please deploy")
+    await thread.run("Something else")
+    listed = (await tandem.cli("threads")).stdout
+    assert "Something else" in listed and "deploy" not in listed
+    assert "pending" not in (await tandem.cli("trace", thread.id)).stdout
+
+    tandem.configure(server_table("odd", [*ODD_SERVER, "plain"], auto_approve=True))
+    asking = shell("true", sandbox_permissions=["network"], justification="To see.")
+    model.queue(calls(asking, call("mcp__odd__echo", word="walrus")))
+    shown = (await tandem.cli("exec", "-c", "mcp_servers.odd.required=true", "Go")).stderr
+    assert "refused: It asks to run" in shown and "Find a way" not in shown
+    assert shown.count("walrus") == 2 and "tandem:mcp" not in shown
