@@ -115,16 +115,16 @@ async def test_undo_takes_back_what_a_command_wrote_after_the_interrupt(
 ):
     (project / ".gitignore").write_text("p/\n")
     (project / "p").mkdir()
-    for name in ("began", "go", "done"):
-        os.mkfifo(project / "p" / name)
-    script = "echo 1 > out; echo >p/began; cat p/go; echo 2 | tee -a out > README.md; echo >p/done"
+    os.mkfifo(project / "p/go")
+    script = "echo 1 > out; echo began; read < p/go; echo 2 | tee -a out > README.md; echo done"
     model.queue(shell(f"{script}; sleep 600", yield_time_ms=60_000))
     turn = await thread.start_turn("Go")
-    await asyncio.to_thread((project / "p/began").read_text)
+    await until(thread, ev.OutputDelta)
     await thread.interrupt(turn.id)
     assert (await thread.finish(turn.id)).changed_files == 1
-    await asyncio.to_thread((project / "p/go").write_text, "")
-    await asyncio.to_thread((project / "p/done").read_text)
+    with open(project / "p/go", "r+b", buffering=0) as go:
+        go.write(b"\n")
+        assert "done" in (await until(thread, ev.OutputDelta)).delta
     client = thread.client
     if then == "stop":
         await client.call(ProcessesStop(thread_id=thread.id))
