@@ -26,6 +26,11 @@ from tandem_server.workspace.files import file_errors, open_file
 from tandem_server.workspace.text import encoding_of, printable
 
 MAX_FILE_BYTES = 64 << 10
+# People write a password in a sentence. It is a word with a digit, and no path or variable.
+_TOLD_PASSWORD = re.compile(
+    r"\bpass(word|phrase) is [\"'`]?(?=[^\s\d]{0,99}\d)[^\s/$<\"'`]{8,100}[\"'`]?(\s|$)", re.I
+)
+MIN_ID_PREFIX = 4
 
 # Text between two rules is a header only if it has a key of ours, and nothing but keys.
 _HEADER = re.compile(r"---[ \t]*\n((?:[ \t]*+(?:[\w-]++[ \t]*+:.*+)?\n)*+)---[ \t]*(?:\n|\Z)")
@@ -188,7 +193,7 @@ class Memories:
     ) -> tuple[str, Warnings]:
         """Returns the text for the model, which is the same for the same memories, and warnings."""
         memories, warnings = self.list(project)
-        unsafe = {memory.path for memory in memories if holds_secret(memory.text, secrets)}
+        unsafe = {memory.path for memory in memories if _is_unsafe(memory.text, secrets)}
         warnings += [
             printable(f"{path} seems to hold a secret, so it is left out. Remove the secret.")
             for path in sorted(unsafe)
@@ -226,20 +231,22 @@ class Memories:
     def _find(self, id: str, project: Path | None) -> tuple[Scope, Path]:
         """Returns the scope and the file of the memory with this id.
 
-        The scope may be left out of an id. No path is ever built from one.
+        The scope and the end may be left out of an id. No path is ever built from one.
         """
         scopes: tuple[Scope, ...] = ("user", "project") if project else ("user",)
-        found = [
-            (scope, path)
+        names = {
+            (scope, path): (printable(path.stem), printable(f"{scope}/{path.stem}"))
             for scope in scopes
             for path in _files(self.folder(scope, project))
-            if id in (printable(path.stem), printable(f"{scope}/{path.stem}"))
-        ]
+        }
+        found = [place for place, ids in names.items() if id in ids]
+        if not found and len(id.rpartition("/")[2]) >= MIN_ID_PREFIX:
+            found = [place for place, ids in names.items() if any(i.startswith(id) for i in ids)]
         if not found:
             raise NotFound(f"There is no memory {id!r} here. `tandem memory list` shows them.")
         if len(found) > 1:
             paths = " and ".join(str(path) for _, path in found)
-            raise BadMemory(f"{id!r} could be {paths}. Put user/ or project/ before it.")
+            raise BadMemory(f"{id!r} could be {paths}. Give the whole id, with its scope.")
         return found[0]
 
     @contextmanager
@@ -268,6 +275,10 @@ def _gist(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split()).rstrip(".")
 
 
+def _is_unsafe(text: str, secrets: Collection[str]) -> bool:
+    return holds_secret(text, secrets) or _TOLD_PASSWORD.search(text) is not None
+
+
 def _checked(text: str, secrets: Collection[str]) -> str:
     text = tidy(text)
     if not text:
@@ -276,7 +287,7 @@ def _checked(text: str, secrets: Collection[str]) -> str:
         raise LimitExceeded(f"A memory may have {MAX_TEXT_BYTES:,} bytes. Shorten or split it.")
     if found := re.search(UNSEEN, text):
         raise BadMemory(f"The memory holds the hidden character {found[0]!a}. Remove it.")
-    if holds_secret(text, secrets):
+    if _is_unsafe(text, secrets):
         raise BadMemory(
             "The memory seems to hold a secret, so it was not saved. Name the variable or file "
             "that holds the secret instead."

@@ -118,3 +118,11 @@ async def test_a_person_adds_edits_and_deletes_them(run, tandem, thread, model, 
         write(tandem.home.root / f"memories/user/{number}.md", f"{number} " * 1900)
     block, (warning,) = await told()
     assert len(block) <= 16 << 10 and "leaves out 2" in warning
+
+
+async def test_a_password_in_a_sentence_is_refused_and_the_start_of_an_id_is_enough(run):
+    assert "secret" in (await run("memory", "add", "my password is hunter2hunter2", code=2)).stderr
+    await run("memory", "add", "The password is in 1Password, and the token is $CI_TOKEN2")
+    (saved,) = json.loads((await run("memory", "list", "--json")).stdout)
+    await run("memory", "delete", saved["id"].partition("/")[2][:4])
+    assert json.loads((await run("memory", "list", "--json")).stdout) == []
