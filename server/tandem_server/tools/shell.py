@@ -104,6 +104,8 @@ class ExecCommand(TypedTool):
 
         async def run() -> ToolOutput:
             turn.visited.add(cwd)
+            if "cd " in self.cmd:
+                turn.visited.update(await asyncio.to_thread(self._folders_entered, cwd))
             started.append(await commands.start(turn, item_id, line, cwd, self.tty, authority))
             return await commands.wait(turn, started[0], self.yield_time_ms, self.max_output_tokens)
 
@@ -127,6 +129,15 @@ class ExecCommand(TypedTool):
             sandbox=f"{backend}, {authority.sandbox}{added}" if authority.sandboxed else "none",
             interrupted=lambda: commands.report_interrupted(turn, started[0]) if started else None,
         )
+
+    def _folders_entered(self, cwd: Path) -> list[Path]:
+        """Returns the existing folders that the line's `cd` commands name, each from the last."""
+        folders = [cwd]
+        for command in commands_in(self.cmd):
+            match [word.text for word in command.words]:
+                case ["cd", name] if os.path.isdir(folders[-1] / name):
+                    folders.append(Path(os.path.realpath(folders[-1] / name)))
+        return folders
 
     async def _may_run_planted(self, turn: Turn, cwd: Path, alone: bool) -> bool:
         path = turn.command_env.get("PATH", "")

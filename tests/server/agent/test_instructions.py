@@ -142,3 +142,12 @@ async def test_an_untrusted_project_is_not_read_until_it_is_trusted(tandem, mode
     await human.call(TrustSet(cwd=str(project), trusted=False))
     await thread.run("again")
     assert "no longer applies" in blocks(model.requests[-1], "instructions")[-1]
+
+
+async def test_a_folder_that_a_command_enters_counts_as_visited(thread, model, project):
+    write(project / "a/b/AGENTS.md", "inner rule")
+    write(project / "c/AGENTS.md", "other rule")
+    model.queue(call("exec_command", cmd="cd a && cd b && ls ../../c; cd missing"))
+    await thread.run("Go")
+    (sent,) = blocks(model.requests[-1], "instructions")
+    assert sent.endswith("inner rule")
