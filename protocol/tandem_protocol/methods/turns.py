@@ -114,7 +114,10 @@ class SideQuestion(ThreadRequest, Returns[SideAnswer]):
 
 
 class ReviewTarget(Wire):
-    """`baseBranch` needs `branch`, `commit` needs `sha`, and `custom` needs `instructions`."""
+    """`baseBranch` needs `branch`, `commit` needs `sha`, and `custom` needs `instructions`.
+
+    An empty `branch` stands for the repository's main branch.
+    """
 
     type: Literal["uncommittedChanges", "baseBranch", "commit", "custom"]
     branch: str | None = None

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 
 from tandem_protocol.items import ReviewMode
 from tandem_protocol.kinds import Work
@@ -18,7 +19,9 @@ from tandem_server.rpc.router import on_thread
 from tandem_server.threads import admission
 from tandem_server.threads.feature import Feature, Handler, Run
 from tandem_server.threads.live import LiveThread
+from tandem_server.workspace.git import git
 
+MAIN_BRANCHES = ("origin/HEAD", "main", "master", "trunk")
 BRIEF = (
     "The person asks for a code review of {subject}. {how} Read the code around each change. "
     "Report only faults that the change brings in and that its author would want to fix: wrong "
@@ -62,7 +65,18 @@ async def run_review(turn: Turn) -> None:
         turn.ledger.note(r.ItemShown(turn=turn.id, item=exited))
 
 
+async def main_branch(cwd: str) -> str:
+    """Returns the branch that work in this repository is usually merged into."""
+    for name in MAIN_BRANCHES:
+        found = await git(Path(cwd), "rev-parse", "--verify", "-q", name, check=False)
+        if not found.status:
+            return name
+    raise TandemError(f"There is none of {', '.join(MAIN_BRANCHES)} here. Name the base branch.")
+
+
 async def start_review(caller: Caller, request: m.ReviewStart, thread: LiveThread) -> m.Review:
+    if request.target.type == "baseBranch" and request.target.branch == "":
+        request.target.branch = await main_branch(thread.state.cwd)
     describe_review(request.target)
     queued = turn_request(caller, kind="review", review=request.target, settings=READ_ONLY_SETTINGS)
     turn = await admission.admit(thread, caller, queued)

@@ -261,3 +261,19 @@ async def test_undo_of_edits_mixed_with_commands_lets_me_choose_the_files(tui, m
         await ui.shows("in part", "Left as they are: notes/mine.", "/redo and /undo again")
     assert (project / "README.md").read_text() == before and not (project / "moved.py").exists()
     assert [path.name for path in (project / "notes").iterdir()] == ["mine"]
+
+
+async def test_enter_reviews_against_the_main_branch_or_the_last_commit(tui, model, project):
+    git(project, "switch", "-c", "feature")
+    cases = {
+        "another": ("The base branch", "--merge-base main"),
+        "commit…": ("The commit", "HEAD"),
+    }
+    async with tui() as ui:
+        for number, (entry, (title, told)) in enumerate(cases.items(), 1):
+            ui.send("/review")
+            await ui.choose("Review, read-only", entry)
+            await ui.dialog(title)
+            ui.press("enter")
+            await ui.ended(number)
+            assert model.requests[-1].count(f"{told}`") == 1

@@ -257,10 +257,11 @@ async def review(session: Session, instructions: str) -> None:
             return
         target = picked
         if target.type == "baseBranch":
-            target.branch = await enter_text(session, "The base branch")
+            target.branch = await enter_text(session, "The base branch", "the main branch")
         elif target.type == "commit":
-            target.sha = await enter_text(session, "The commit")
-        if target.type != "uncommittedChanges" and not (target.branch or target.sha):
+            sha = await enter_text(session, "The commit", "HEAD")
+            target.sha = "HEAD" if sha == "" else sha
+        if target.type != "uncommittedChanges" and target.branch is None and target.sha is None:
             return
     await session.client.call(ReviewStart(thread_id=session.thread.id, target=target))
 
