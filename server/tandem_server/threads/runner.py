@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from tandem_protocol.events import DiffUpdated
 from tandem_protocol.kinds import KINDS, Work
+from tandem_protocol.text import first_few
 from tandem_server.agent import commands
 from tandem_server.agent.compaction import Compactor
 from tandem_server.agent.loop import run_turn
@@ -31,6 +33,7 @@ from tandem_server.tools.base import TypedTool, bind
 from tandem_server.tools.files import EDIT_TOOLS, ReadFile, edit_tools
 from tandem_server.tools.shell import ExecCommand, WriteStdin
 from tandem_server.workspace.checkpoints.coverage import format_paths
+from tandem_server.workspace.masks import copied_secrets
 
 MAX_LISTED_CHANGES = 1000
 CORE_TOOLS: tuple[type[TypedTool], ...] = (ExecCommand, WriteStdin, ReadFile, *EDIT_TOOLS)
@@ -199,6 +202,20 @@ class TurnRunner:
             turn.ledger.note(record)
         if diff := turn.ledger.state.secrets.mask_output(changed.text, turn.authority):
             turn.publish(DiffUpdated(thread_id=turn.thread_id, turn_id=turn.id, diff=diff))
+        if diff != changed.text:
+            with suppress(TandemError):  # Without a working git, nothing can be committed.
+                await self._warn_of_secrets(turn, changed.text, turn_files.root)
+
+    async def _warn_of_secrets(self, turn: Turn, diff: str, root: str) -> None:
+        if copied := await copied_secrets(turn.ledger.state.secrets, diff, root):
+            said = (
+                f"The real value of {first_few(copied, 5, '; of ')}, which git does not ignore. "
+                "Tandem only shows it masked. Remove it before you commit, and from any commit."
+            )
+            if said not in turn.state.view.warnings:
+                turn.warn(said)
+                if turn.state.view.status == "inProgress":
+                    turn.ledger.note(r.Injected(turn=turn.id, kind="note", text=said))
 
     async def _begin(self, turn: Turn) -> None:
         """Starts the features' parts, and shows them the message before any model gets it."""

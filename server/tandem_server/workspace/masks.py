@@ -6,12 +6,15 @@ secret, nor carry a secret to another name, host or file.
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
+from tandem_protocol.diffs import file_sections, names_in
 from tandem_server.core.errors import EditError
 from tandem_server.core.files import stamp_of
 from tandem_server.core.secret_files import holds_secrets, read_secrets
 from tandem_server.core.secrets import MASK, Secrets, mask_for
+from tandem_server.workspace.git import git
 from tandem_server.workspace.text import split_lines
 
 # A line may be indented, commented out or exported, and still be the same setting.
@@ -114,3 +117,25 @@ def _refusal(name: str, mask: str) -> EditError:
         "text. A mask keeps its real value only in its own file and setting, with the same name "
         "and host. Leave that part of the line as it is, or ask the person to change it."
     )
+
+
+async def copied_secrets(secrets: Secrets, diff: str, root: str) -> list[str]:
+    """Says which real values a diff adds to files that git does not ignore, one for each file.
+
+    Wherever such a file is shown, the mask looks like the placeholder of a template.
+    """
+
+    def names_on(sign: str, section: str) -> set[str]:
+        lines = (line[1:] for line in section.split("\n") if line.startswith(sign))
+        return {name for _, _, name in secrets.spans("\n".join(lines))}
+
+    found = {}
+    for section in file_sections(diff):
+        path, added = names_in(section)[1], names_on("+", section)
+        if path and not path.startswith("../") and (added := added - names_on("-", section)):
+            found[path] = ", ".join(sorted(added))
+    if not found:
+        return []
+    listing = ("-z", "--cached", "--others", "--exclude-standard", "--", *islice(found, 200))
+    offered = (await git(root, "ls-files", *listing, check=False)).text.split("\0")
+    return [f"{found[path]} is now in {path}" for path in found if path in offered]

@@ -175,3 +175,19 @@ def test_the_home_lies_in_the_given_users_folder(tmp_path):
     env = {"HOME": str(tmp_path)}
     assert Home.from_env(env).root == tmp_path / ".tandem"
     assert Home.from_env(env | {"TANDEM_HOME": "~/other"}).root == tmp_path / "other"
+
+
+async def test_a_real_value_that_lands_where_git_would_commit_it_is_warned_of(
+    thread, model, project
+):
+    write(project / ".gitignore", ".env\n*.local\n")
+    write(project / ".env", f"API_TOKEN={TOKEN}\n")
+    write(project / "old.txt", f"a {TOKEN}\n")
+    copy = shell("cp .env .env.example; cp .env .env.local; sed -i.local s/^a/b/ old.txt")
+    model.queue(copy, call("edit_file", path=".env", old_text="API_", new_text="X=1\nAPI_"))
+
+    (warning,) = (await thread.run("Make a template")).warnings
+
+    assert "API_TOKEN is now in .env.example," in warning and TOKEN not in warning
+    assert not (await thread.run("Commit everything")).warnings
+    assert model.requests[-1].count("API_TOKEN is now in .env.example,") == 1
