@@ -23,6 +23,7 @@ from tandem_server.core.repository import find_repository
 from tandem_server.core.tasks import uninterrupted
 from tandem_server.core.text import clip, escape_markers, marked
 from tandem_server.features.worktrees.apply import describe_skipped
+from tandem_server.features.worktrees.extras import current_notes
 from tandem_server.features.worktrees.feature import new_worktree, run_setup
 from tandem_server.features.worktrees.records import Status, Worktree
 from tandem_server.features.worktrees.registry import Worktrees
@@ -192,7 +193,7 @@ class SubagentRunner:
             root = worktree.path / project.root.relative_to(worktree.origin)
             project = replace(project, root=root, cwd=worktree.cwd)
             problems = await run_setup(self._parent.services, setup, turn.env, worktree)
-            for warning in (*worktree.notes, *problems):
+            for warning in (*await asyncio.to_thread(current_notes, worktree), *problems):
                 turn.warn_once(warning)
         chosen = role.model_dump(include={"model", "model_reasoning_effort"}, exclude_none=True)
         config = setup.config.model_copy(update=chosen)

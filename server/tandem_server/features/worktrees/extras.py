@@ -36,6 +36,7 @@ CACHE_MARKER = "CACHEDIR.TAG"
 LITTER = re.compile(r"(^|/)(__pycache__/|\.DS_Store|\.idea/|\.vscode/|[^/]*\.(pyc|log|swp))$")
 
 PATH_VARIABLES = ("PATH", "VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT", "PYTHONPATH", "NODE_PATH")
+_LACKS = re.compile(r"The worktree lacks (.*) (\([^()]*\)\.)")
 
 
 async def filtered_files(checkout: OpenCheckout) -> set[str]:
@@ -215,6 +216,23 @@ class Extras:
 
         with file_errors(str(index)):
             await asyncio.to_thread(work)
+
+
+def current_notes(worktree: Worktree) -> list[str]:
+    """Returns its notes, less the lacking folders that its set-up has filled. This blocks."""
+
+    def is_filled(name: str) -> bool:
+        with suppress(OSError):
+            return name.endswith("/") and bool(os.listdir(worktree.path / name))
+        return False
+
+    notes = []
+    for note in worktree.notes:
+        if not (found := _LACKS.fullmatch(note)):
+            notes.append(note)
+        elif names := [n for n in found[1].split(", ") if not is_filled(n)]:
+            notes.append(f"The worktree lacks {', '.join(names)} {found[2]}")
+    return notes
 
 
 def environment_in(worktree: Worktree, env: Mapping[str, str]) -> dict[str, str]:

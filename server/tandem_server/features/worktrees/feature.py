@@ -13,7 +13,7 @@ from tandem_server.agent.setup import Setup
 from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.authority import Authority
 from tandem_server.core.errors import Busy, Forbidden, TandemError
-from tandem_server.features.worktrees.extras import environment_in, environment_notes
+from tandem_server.features.worktrees.extras import current_notes, environment_in, environment_notes
 from tandem_server.features.worktrees.records import Worktree, first_rows
 from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.rpc.daemon import Caller
@@ -81,10 +81,11 @@ async def create(worktrees: Worktrees, caller: Caller, request: m.WorktreeCreate
     services = caller.daemon.services
     setup = await asyncio.to_thread(setup_at, caller, request.cwd)
     worktree = await new_worktree(worktrees, setup, request.name, carry=request.carry)
+    problems = await run_setup(services, setup, caller.env, worktree)
     return m.NewWorktree(
         worktree=_info(worktree),
         left_out=_shown(list(worktree.left_out)),
-        warnings=[*worktree.notes, *await run_setup(services, setup, caller.env, worktree)],
+        warnings=[*await asyncio.to_thread(current_notes, worktree), *problems],
     )
 
 
@@ -191,7 +192,8 @@ class InWorktree(TurnPart):
         warnings = await asyncio.to_thread(environment_notes, worktree, turn.command_env)
         for warning in warnings:
             turn.warn_once(warning)
-        self._notes = [f"This is a git worktree of {worktree.origin}.", *worktree.notes, *warnings]
+        notes = await asyncio.to_thread(current_notes, worktree)
+        self._notes = [f"This is a git worktree of {worktree.origin}.", *notes, *warnings]
         if worktree.left_out:
             self._notes.append(f"Not brought along: {first_rows(worktree.left_out)}.")
         if worktree.submodules:

@@ -143,3 +143,17 @@ async def test_a_worktrees_thread_is_found_from_the_origin_by_that_name(run, tan
     await tandem.cli("exec", "--thread", "fix", "One more")
     assert model.requests[-1].count("Mend it") == 1
     assert "One more" in (await run("trace", "fix")).stdout
+
+
+async def test_what_the_setup_command_made_is_not_said_to_be_lacking(tandem, model, project):
+    tandem.configure('[worktrees]\nsetup = "mkdir dist out; touch dist/a"')
+    write(project / ".gitignore", "dist/\nout/\n")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Ignore")
+    for name in ("dist/a", "out/a"):
+        write(project / name, "built")
+
+    ran = await tandem.cli("exec", "--worktree", "Go")
+
+    assert "lacks out/ (" in ran.stderr and "dist/" not in ran.stderr
+    assert model.requests[0].count("lacks out/ (") == 1
