@@ -29,6 +29,10 @@ DIFF_LINES = 30
 LINE_CHARS = 200
 STEP_MARKS = {"pending": "[ ]", "inProgress": "[>]", "completed": "[x]"}
 DECISIONS = DECISION_WORDS | {"cancel": "declined"}
+NOT_ASKED = (
+    "`tandem exec` asks no questions by default, so it refused what needs an approval. To be "
+    "asked at a terminal, add `-a on-request`. A script needs a rule, or an MCP auto_approve."
+)
 OUTCOMES = {"failedToStart": "failed to start", "lost": "cut off", "ran": "failed", None: "failed"}
 
 
@@ -135,6 +139,9 @@ class Progress:
                     note(
                         f"Still running: {shorten(one_line(item.command), LINE_CHARS)}", fg="yellow"
                     )
+        reasons = (item.reason or "" for item in turn.items if isinstance(item, items.ToolItem))
+        if any("approval_policy is never" in reason for reason in reasons):
+            note(NOT_ASKED, fg="yellow")
         summary = f"{turn.status.capitalize()} after {(turn.duration_ms or 0) / 1000:.1f} s"
         if turn.changed_files:
             summary += f", edited {change_summary(turn)}"

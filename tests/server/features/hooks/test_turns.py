@@ -179,4 +179,5 @@ async def test_a_person_sees_no_refused_title_and_no_words_meant_for_the_model(
     model.queue(calls(asking, call("mcp__odd__echo", word="walrus")))
     shown = (await tandem.cli("exec", "-c", "mcp_servers.odd.required=true", "Go")).stderr
     assert "refused: It asks to run" in shown and "Find a way" not in shown
+    assert shown.count("add `-a on-request`") == 1
     assert shown.count("walrus") == 2 and "tandem:mcp" not in shown
