@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,8 @@ from tandem_server.workspace.paths import Workspace
 DEFAULT_OUTPUT_TOKENS = 10_000
 MAX_OUTPUT_TOKENS = 25_000
 MAX_WAIT_MS = 600_000
+# No wait is longer than this while the model has yet to see a message.
+STEERED_WAIT_MS = 10_000
 # Begins the result of a command that has not ended.
 STILL_RUNNING = "Still running"
 HOW_TO_WAIT = (
@@ -116,11 +119,18 @@ def _withhold(turn: Turn, workspace: Workspace, launch: Launch, temp: Path) -> L
 
 async def wait(turn: Turn, terminal: Terminal, wait_ms: int, tokens: int) -> ToolOutput:
     process = terminal.process
-    wait_s = min(wait_ms, MAX_WAIT_MS) / 1000
-    if turn.terminals.awaited.get(terminal) == "leftovers":
-        await turn.terminals.processes.wait_for_all(process, wait_s)
-    else:
-        await process.wait(wait_s)
+    is_steered = any(message in turn.state.unseen for message in turn.state.sender_messages)
+    wait_s = min(wait_ms, STEERED_WAIT_MS if is_steered else MAX_WAIT_MS) / 1000
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as deadline:
+            turn.waits.add(deadline)
+            try:
+                if turn.terminals.awaited.get(terminal) == "leftovers":
+                    await turn.terminals.processes.wait_for_all(process, wait_s)
+                else:
+                    await process.wait(wait_s)
+            finally:
+                turn.waits.discard(deadline)
     if changed := await turn.terminals.git_changes(turn.id):
         turn.warn(
             f"{', '.join(map(str, changed))} changed while `{process.command}` ran. Git runs what "

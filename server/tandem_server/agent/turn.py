@@ -98,6 +98,8 @@ class Turn:
         # The files that it has read or edited, and whether an instruction waits for some such file.
         self.touched: set[Path] = set()
         self.awaits_files = False
+        # The deadlines of the model's waits for commands, which a steer brings forward.
+        self.waits: set[asyncio.Timeout] = set()
         # The hash of the base instructions and tools, once a request has needed it.
         self.prompt_hash: str | None = None
         # The models that the turn has used or found unusable, each with its provider.

@@ -28,6 +28,11 @@ class ProcessNews(TurnPart):
         if news := [*self._ends(), *self._forwards()]:
             self._turn.tell("processes", "\n\n".join(news))
 
+    async def on_message(self, text: str) -> None:
+        """Ends the model's wait for a command, which lives on."""
+        while self._turn.waits:
+            self._turn.waits.pop().reschedule(0)
+
     async def before_end(self) -> None:
         """Keeps the turn going if a port has just moved, since the answer may name the old one."""
         for each in self._turn.terminals.processes.ports.listed():

@@ -264,3 +264,16 @@ async def test_a_forward_that_had_to_move_is_told_before_the_turn_ends(tandem, t
 
     assert f"{port} is taken" in warning and f"localhost:{found[0].host_port}" in warning
     assert model.requests[-1].count(f"as localhost:{found[0].host_port}") == 1
+
+
+async def test_a_steer_ends_the_wait_for_a_command_which_lives_on(thread, model):
+    model.queue(shell("echo begun; sleep 300", yield_time_ms=300_000))
+    turn = await thread.start_turn("Wait")
+    await until(thread, ev.OutputDelta)
+
+    await thread.steer(turn.id, "Never mind")
+
+    await until(thread, ev.TurnCompleted)
+    assert model.requests[-1].tool_outputs[-1].startswith("Still running")
+    assert model.requests[-1].count("Never mind") == 1
+    assert len((await thread.client.call(ProcessList(thread_id=thread.id))).data) == 1
