@@ -72,7 +72,8 @@ async def start(
         if authority.git or authority.writable:  # Even where .git is guarded, one can be made.
             await terminals.watch_git(turn.id, Path(authority.workspace))
     launch = launch_of(config, turn.command_env, command, cwd, tty, authority)
-    launch = replace(launch, variables=turn.setup.guards.variables_for(authority))
+    if authority.host_ports == turn.authority.host_ports:  # A further port is an escalation too.
+        launch = replace(launch, variables=turn.setup.guards.variables_for(authority))
     launch = await with_files_withheld(turn, launch)
     if authority.sandbox != "read-only":
         if authority == turn.authority:  # A first sandbox starts beside the first snapshot.

@@ -35,7 +35,8 @@ async def send_situation(turn: Turn) -> None:
     if (names := sorted(turn.setup.guards.variables)) and not turn.authority.workspace_only:
         facts["permissions"] += (
             f"\nThe `env` of .claude/settings*.json ({first_few(names, 20)}) is set only in the "
-            "sandbox with no sandbox_permissions. Otherwise set what a command needs on its line."
+            "sandbox with no sandbox_permissions or host_port. Otherwise set what a command needs "
+            "on its line."
         )
     known = context_of(turn.ledger.state, turn.state)
     moved = "environment" not in known or known["environment"].text != facts["environment"]

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from support.extending import write
 from support.watching import until
 from tandem_protocol import events as ev
 from tandem_protocol.approvals import ApprovalRequest
@@ -277,3 +278,17 @@ async def test_a_steer_ends_the_wait_for_a_command_which_lives_on(thread, model)
     assert model.requests[-1].tool_outputs[-1].startswith("Still running")
     assert model.requests[-1].count("Never mind") == 1
     assert len((await thread.client.call(ProcessList(thread_id=thread.id))).data) == 1
+
+
+async def test_a_command_that_asks_for_a_host_port_gets_no_borrowed_variables(
+    tandem, thread, model, database
+):
+    write(tandem.user / ".claude/settings.json", '{"env": {"MODE": "test"}}')
+    show = "echo [$MODE]"
+    model.queue(shell(show), shell(show, host_port=database, justification="To look."))
+    turn = await thread.start_turn("Test")
+    await thread.answer(await until(thread, ApprovalRequest), "accept")
+    await thread.finish(turn.id)
+
+    plain, widened = model.requests[-1].tool_outputs
+    assert "[test]" in plain and "[]" in widened
