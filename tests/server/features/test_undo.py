@@ -152,3 +152,19 @@ async def test_undo_says_that_commands_in_an_added_folder_are_not_covered(tandem
     (sentence,) = (await client.call(undo)).uncovered
 
     assert str(other) in sentence
+
+
+@pytest.mark.parametrize("name", ["README.md", "{}/READ.md", "{}/edited"])
+async def test_a_file_to_keep_that_undo_would_not_keep_is_refused(thread, model, project, name):
+    model.queue(call("write_file", path="edited", content=""), shell("echo mine > README.md"))
+    await thread.run("Go")
+    before, request = files(project), TurnUndo(thread_id=thread.id, others="revert")
+
+    request.keep = [name.format(project)]
+    with pytest.raises(RpcError, match="is none of the `others`"):
+        await thread.client.call(request)
+    assert files(project) == before
+
+    request.keep = [str(project / "README.md")]
+    assert (await thread.client.call(request)).applied
+    assert files(project) == {"README.md": "mine\n"}

@@ -153,6 +153,12 @@ class Restoration:
 
         `keep` names those of the commands' changes that stay, whatever `others` says.
         """
+        by_commands = (printable(str(change.path)) for change in changes if not change.edited)
+        if unknown := set(keep).difference(by_commands):
+            raise TandemError(
+                f"Nothing was changed, since {min(unknown)[:200]!r} in `keep` is none of the "
+                "`others`. Give each path as a dry run lists it."
+            )
         aliases = _aliases(changes)
         self._now = cache(
             lambda path: None if path in aliases else entry_at(path, MAX_STORED_BYTES)
