@@ -198,7 +198,7 @@ def load_setup(
         )
     if read_only:
         authority = authority.model_copy(update={"no_escalation": True})
-    config = with_hidden_paths(config, [project, *enclosing], layer.values, values)
+    config = with_hidden_paths(home, config, [project, *enclosing], layer.values, values)
     boundaries = Boundaries.of(home, env, config.hidden_paths, cwd)
     guards = find_guards(project, enclosing, env)
     # A variable may have a value in both places, and a password in either must be masked.
@@ -220,7 +220,7 @@ def load_setup(
 def _limits_of(home: Home, project: Project, base: Config) -> Values:
     if (content := project.last_approved(home, PROJECT_CONFIG)) is None:
         return {}
-    narrower = narrowing(parse_layer(content, str(project.root / PROJECT_CONFIG)).values, base)
+    narrower = narrowing(parse_layer(content, project.label(PROJECT_CONFIG)).values, base)
     return {key: value for key, value in narrower.items() if key not in MODEL_KEYS}
 
 
@@ -278,7 +278,7 @@ def load_rules(setup: Setup) -> tuple[Rule, ...]:
         rules += parse_rules(content, str(project.root / PROJECT_RULES))
     for each in setup.enclosing if content is not None else (project, *setup.enclosing):
         if (content := each.last_approved(setup.home, PROJECT_RULES)) is not None:
-            theirs = parse_rules(content, str(each.root / PROJECT_RULES))
+            theirs = parse_rules(content, each.label(PROJECT_RULES))
             rules += tuple(rule for rule in theirs if rule.decision != "allow")
     return rules
 

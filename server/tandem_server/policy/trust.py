@@ -144,6 +144,12 @@ class Project(Struct, frozen=True, dict=True):
         is_here = self.root == self.identity or name in self._pinned()
         return self._copy(home, name) if is_here else None
 
+    def label(self, name: str) -> str:
+        """Names what `last_approved` returns, so that nobody looks for it in a changed file."""
+        if self.approved(name) is not None:
+            return str(self.root / name)
+        return f"{self.root / name} (as approved, until you run `tandem trust` again)"
+
     def last_approved_hooks(self, home: Home, path: Path) -> bytes | None:
         """Does the same for the hooks in one of `guard_files`."""
         return self._copy(home, self._part(path, "hooks")[0]) if path in self.guard_files else None
@@ -171,6 +177,9 @@ class Project(Struct, frozen=True, dict=True):
             )
             or (file.env and not self.approves(path, "env"))
         )
+        hooked = (key.removesuffix("#hooks") for key in self.digests if key.endswith("#hooks"))
+        if self.root == self.identity:
+            changed += (self.root / name for name in hooked if not os.path.exists(self.root / name))
         folders = self.approved_folders()
         return changed + [path for path in self._folders().values() if path not in folders]
 
@@ -345,29 +354,39 @@ def _approvals(home: Home) -> TrustFile:
     return approvals
 
 
-def with_hidden_paths(config: Config, projects: Sequence[Project], *layers: Values) -> Config:
+def with_hidden_paths(
+    home: Home, config: Config, projects: Sequence[Project], *layers: Values
+) -> Config:
     """Adds up the `hidden_paths` of all sources, so that none can show what another hides.
 
     `projects` holds the thread's project, and then those around it. A project's patterns hold
     whether it is trusted or not, since they can only take something away. Blocks.
     """
     own = [pattern for layer in layers for pattern in layer.get("hidden_paths", ())]
-    patterns = [*config.hidden_paths, *own, *_of_project(projects[0])]
+    patterns = [*config.hidden_paths, *own, *_of_project(home, projects[0])]
     # The relative forms stay too, and so follow a subagent into its worktree.
     patterns += [in_project(pattern, str(projects[0].root)) for pattern in patterns]
     for outer in projects[1:]:
-        patterns += [in_project(each, str(outer.root)) for each in (*own, *_of_project(outer))]
+        theirs = (*own, *_of_project(home, outer))
+        patterns += [in_project(each, str(outer.root)) for each in theirs]
     if not patterns:
         return config
     return config.model_copy(update={"hidden_paths": tuple(dict.fromkeys(patterns))})
 
 
-def _of_project(project: Project) -> list[str]:
-    """Returns a project's own `hidden_paths`, or raises ConfigError if they cannot be read."""
-    if not os.path.isfile(path := project.root / PROJECT_CONFIG):
-        return []
-    content = read_settings(path)
+def _of_project(home: Home, project: Project) -> list[str]:
+    """Returns a project's own `hidden_paths`, both as they are and as they were approved."""
+    path = project.root / PROJECT_CONFIG
+    content = read_settings(path) if os.path.isfile(path) else b""
+    patterns = _hidden_in(content, str(path))
+    if (approved := project.last_approved(home, PROJECT_CONFIG)) and approved != content:
+        patterns += _hidden_in(approved, project.label(PROJECT_CONFIG))
+    return patterns
+
+
+def _hidden_in(content: bytes, source: str) -> list[str]:
+    """Returns a config file's `hidden_paths`, or raises ConfigError if they cannot be read."""
     # An untrusted file that hides nothing is not parsed, so it cannot stop a turn.
     if b"hidden" not in content.replace(b"\0", b"").lower():
         return []
-    return list(parse_layer(content, str(path)).values.get("hidden_paths", ()))
+    return list(parse_layer(content, source).values.get("hidden_paths", ()))

@@ -41,7 +41,7 @@ def config_at(home: Home, root: Path) -> Config:
     """Returns the person's config, with all the `hidden_paths` that hold in a folder."""
     config = home_config(home)
     project = find_project(home, config, root)
-    return with_hidden_paths(config, [project, *enclosing_projects(home, config, project)])
+    return with_hidden_paths(home, config, [project, *enclosing_projects(home, config, project)])
 
 
 class Source(Protocol):

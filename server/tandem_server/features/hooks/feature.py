@@ -208,11 +208,11 @@ class HooksFeature(Feature):
             files.append(parse_hooks(content, str(project.root / PROJECT_HOOKS), names))
         hooks = [hook for file in files for hook in file.hooks]
         if content is None and (content := project.last_approved(setup.home, PROJECT_HOOKS)):
-            earlier = parse_hooks(content, str(project.root / PROJECT_HOOKS), names).hooks
+            earlier = parse_hooks(content, project.label(PROJECT_HOOKS), names).hooks
             hooks += (hook for hook in earlier if hook.event in GUARD_EVENTS)
         for outer in setup.enclosing:
             if (content := outer.last_approved(setup.home, PROJECT_HOOKS)) is not None:
-                theirs = parse_hooks(content, str(outer.root / PROJECT_HOOKS), names).hooks
+                theirs = parse_hooks(content, outer.label(PROJECT_HOOKS), names).hooks
                 hooks += (replace(h, root=outer.root) for h in theirs if h.event == "PreToolUse")
         warnings += (each for file in files for each in file.warnings)
         notes: list[str] = []

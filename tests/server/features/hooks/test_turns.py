@@ -181,3 +181,38 @@ async def test_a_person_sees_no_refused_title_and_no_words_meant_for_the_model(
     assert "refused: It asks to run" in shown and "Find a way" not in shown
     assert shown.count("add `-a on-request`") == 1
     assert shown.count("walrus") == 2 and "tandem:mcp" not in shown
+
+
+async def test_approved_hidden_paths_stay_hidden_until_a_change_is_approved(
+    human, thread, model, project
+):
+    write(project / "customers.csv", "walrus")
+    write(project / ".tandem/config.toml", 'hidden_paths = ["customers.csv"]')
+    await human.call(TrustSet(cwd=str(project)))
+    write(project / ".tandem/config.toml", "")
+
+    read = call("read_file", path="customers.csv")
+    assert "walrus" not in (await outputs(thread, model, read))[0]
+    await human.call(TrustSet(cwd=str(project)))
+    assert "walrus" in (await outputs(thread, model, read))[0]
+
+
+@pytest.mark.parametrize("name", ["hooks.json", "rules.toml", "config.toml"])
+async def test_a_mistake_in_the_approved_version_names_the_way_out(tandem, project, name):
+    write(project / ".tandem" / name, "{ [")
+    await tandem.cli("trust")
+    write(project / ".tandem" / name, "{}" if name == "hooks.json" else "")
+
+    assert "until you run `tandem trust` again" in (await tandem.cli("exec", "Go")).stderr
+    assert (await tandem.cli("trust")).code == 0
+    assert (await tandem.cli("exec", "Go")).code == 0
+
+
+async def test_another_agents_approved_hooks_do_not_go_missing_in_silence(human, thread, project):
+    write(project / ".claude/settings.json", hooks_json(PreToolUse=("Bash", NO_DEPLOYS)))
+    await human.call(TrustSet(cwd=str(project)))
+    (project / ".claude/settings.json").unlink()
+    assert "Skipped .claude/settings.json" in "".join((await thread.run("Go")).warnings)
+
+    await human.call(TrustSet(cwd=str(project)))
+    assert not (await (await human.start_thread(project)).run("Go")).warnings
