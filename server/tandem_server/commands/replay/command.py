@@ -91,7 +91,7 @@ def demo(story: str | None) -> None:
         with reported():
             return asyncio.run(bridge_demo.play(project, env))
     say(INTRODUCTION)
-    options = Options(env, project, exit_codes_only=True)
+    options = Options(env, project, exit_codes_only=True, own=False)
     with reported():
         result = asyncio.run(replay(examples() / "shipping.jsonl", options))
     if result.divergences:

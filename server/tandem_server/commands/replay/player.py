@@ -168,6 +168,8 @@ class Options(Struct, frozen=True):
     keep: Path | None = None
     past_first: bool = False
     exit_codes_only: bool = False
+    # The recording is the person's own. The demo's is not, and works whatever their config says.
+    own: bool = True
 
 
 class ReplayResult(Struct):
@@ -205,7 +207,7 @@ async def replay(ledger: Path, options: Options) -> ReplayResult:
         if options.files
         else Snapshots(ledger, Path(root), list(files.values()))
     )
-    config = await asyncio.to_thread(daemon_config, root, options.env)
+    config = await asyncio.to_thread(daemon_config, root, options.env) if options.own else CONFIG
     async with Rig(config, env=options.env) as rig, AsyncExitStack() as stack:
         copy = options.keep or rig.root / "copy" / (Path(root).name.strip(".") or "project")
         copy.parent.mkdir(parents=True, exist_ok=True)
