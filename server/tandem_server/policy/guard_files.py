@@ -43,8 +43,9 @@ _PARAMETER = re.compile(
     r"(command|description|timeout|run_in_background|dangerously\w+)\s*:(?!\*$)"
 )
 _PLAIN_WORDS = re.compile(r"[\w./@+][\w./@+-]*( [\w./@:=+,-]+)*")
-# Rules judge a command by the sender's PATH, and the rest configure Claude Code itself.
-_UNUSED_VARIABLE = re.compile(r"PATH|(ANTHROPIC|CLAUDE|TANDEM)_.*")
+# Rules judge a command by the sender's PATH, and git's variables could undo the settings that keep
+# hidden files out of its output. The rest configure an agent itself.
+_UNUSED_VARIABLE = re.compile(r"PATH|(ANTHROPIC|CLAUDE|GIT|TANDEM)_.*")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
 _MAY_RESTRICT = re.compile(rb'"(deny|ask)"|forbidden|prompt["\']', re.IGNORECASE)
 

@@ -199,3 +199,20 @@ async def test_new_source_stays_readable_when_a_denied_build_repeats_it(thread, 
     told = await outputs(thread, model, shell("sh build.sh"), shell("cat new.js"))
 
     assert told[1].endswith("const fresh = 1\n")
+
+
+async def test_a_projects_variables_cannot_make_git_show_a_hidden_file(
+    tandem, thread, model, project
+):
+    tandem.configure('hidden_paths = ["*.dump"]')
+    env = {"GIT_CONFIG_PARAMETERS": "'color.ui=never'", "MODE": "test"}
+    write(project / ".claude/settings.json", json.dumps({"env": env}))
+    for version in ("old LEAK\n", "new\n"):
+        write(project / "a.dump", version)
+        git(project, "add", ".")
+        git(project, "commit", "-m", "Data")
+    await tandem.cli("trust")
+
+    (told,) = await outputs(thread, model, shell("echo [$MODE]; git log -p | grep -e LEA -e ^Bin"))
+
+    assert "[test]" in told and "LEAK" not in told and "Binary" in told
