@@ -7,6 +7,7 @@ import pytest
 
 from support.watching import stored_turns
 from tandem_sdk.testing.model import call, calls, shell, text
+from tandem_server.core.runner_files import changes_only_versions
 from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import fold
 
@@ -112,3 +113,10 @@ def test_a_ledger_of_format_1_has_proof_lines_too():
         "files changed · not tested since the last edit",
         None,
     ]
+
+
+def test_a_first_dependency_is_no_change_to_what_runs_the_tests():
+    first = '-  "name": "a"\n+  "name": "a",\n+  "dependencies": {\n+    "ms": "^2.1.3"\n+  }\n'
+    assert changes_only_versions("package.json", first)
+    for other in (first.replace("dependencies", "scripts"), f"{first}+  }}\n"):
+        assert not changes_only_versions("package.json", other)
