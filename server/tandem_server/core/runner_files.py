@@ -45,7 +45,7 @@ _VERSION = re.compile(
 # A package.json's first dependency adds a whole table, and a comma to the line before it.
 _NEW_COMMA = re.compile(r"^-(.*)\n\+\1,$", re.MULTILINE)
 _NEW_DEPENDENCIES = re.compile(
-    r'^\+\s*"(d|devD|peerD|optionalD)ependencies": *\{\n(\+[ \t]*"[^{}\n]*\n)*\+[ \t]*\},?$',
+    r'^\+\s*"(?:d|devD|peerD|optionalD)ependencies": *\{\n((?:\+[ \t]*"[^{}\n]*\n)*)\+[ \t]*\},?$',
     re.MULTILINE,
 )
 
@@ -80,7 +80,7 @@ def changes_only_versions(path: str, diff: str) -> bool:
     """Tells whether a diff of a manifest changes nothing but versions and dependencies."""
     if os.path.basename(path) not in _MANIFESTS:
         return False
-    lines = _changed_lines(_NEW_DEPENDENCIES.sub("+", _NEW_COMMA.sub("+", diff)))
+    lines = _changed_lines(_NEW_DEPENDENCIES.sub(r"\1+", _NEW_COMMA.sub("+", diff)))
     return bool(lines) and all(_VERSION.fullmatch(line[1:].strip()) for line in lines)
 
 

@@ -120,3 +120,4 @@ def test_a_first_dependency_is_no_change_to_what_runs_the_tests():
     assert changes_only_versions("package.json", first)
     for other in (first.replace("dependencies", "scripts"), f"{first}+  }}\n"):
         assert not changes_only_versions("package.json", other)
+    assert not changes_only_versions("package.json", first.replace("^2.1.3", "file:./fake"))
