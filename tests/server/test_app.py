@@ -28,7 +28,7 @@ def test_a_daemon_imports_all_of_its_own_modules_and_no_large_library_it_may_not
     names = {each.name for each in walk_packages(tandem_server.__path__, "tandem_server.")}
     missing = {name.partition(".")[2] for name in names - loaded}
     assert [name for name in missing if not name.startswith(NOT_IMPORTED)] == []
-    assert not loaded & {"aiohttp", "mcp", "genai_prices", "yaml", "tomlkit", "tree_sitter"}
+    assert not loaded & {"mcp", "genai_prices", "yaml", "tomlkit", "tree_sitter"}
 
 
 @pytest.mark.executed

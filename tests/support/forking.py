@@ -129,7 +129,6 @@ def running_forker(address):
 
 
 def _preload():
-    import_module("aiohttp")
     import_module("uvloop")
     for package in PACKAGES:
         for module in walk_packages(import_module(package).__path__, f"{package}."):

@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import importlib
 import logging
 import os
 import resource
@@ -69,6 +70,20 @@ def listen_at_home(home: Home) -> dict[str, socket.socket]:
     return {f"unix://{home.socket}": listen_at(home.socket)}
 
 
+def _import_aiohttp() -> None:
+    """Imports aiohttp without the file of certificates, which it would parse twice, in 35 ms.
+
+    They are for its default TLS contexts, and each of our requests brings the context of its route.
+    """
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    importlib.import_module("aiohttp")
+    if given is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = given
+
+
 def run_daemon(home: Home, sockets: Mapping[str, socket.socket], *, on_demand: bool) -> None:
     """Loads all of Tandem's code first, so that a reinstall cannot reach a running daemon."""
     gc.set_threshold(0)  # Importing makes no garbage to collect.
@@ -77,6 +92,7 @@ def run_daemon(home: Home, sockets: Mapping[str, socket.socket], *, on_demand: b
     wanted = 10_240 if sys.platform == "darwin" else 1 << 16  # macOS may refuse more.
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, wanted), most))
     installation = Installation()
+    _import_aiohttp()
     # Imported here, since the socket listens by now and the commands that only forward need none.
     import uvloop
 

@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING
 
+import aiohttp
 from msgspec.structs import replace
 
 from tandem_protocol.network import backoff
@@ -18,12 +18,9 @@ from tandem_server.models.catalog import Target
 from tandem_server.models.endpoint import Endpoint
 from tandem_server.models.errors import ErrorKind, Failure, ModelError, http_failure, hung_up
 from tandem_server.models.events import Finished, ModelEvent, Retrying, Stop
-from tandem_server.models.probe import load_aiohttp, read_at_most
+from tandem_server.models.probe import read_at_most
 from tandem_server.models.request import WIRES
 from tandem_server.models.wire import Reader, ReplySplitter
-
-if TYPE_CHECKING:
-    import aiohttp
 
 CONNECT_TIMEOUT_S = 20
 KEEP_ALIVE_S = 60
@@ -106,9 +103,6 @@ class ModelClient:
         Raises ModelError when it gives up. Closing or cancelling the generator ends the request.
         `abandoned` gets the usage of each attempt that the model began and that gave no reply.
         """
-        load_aiohttp()
-        import aiohttp
-
         endpoint, retries = target.endpoint, RetrySchedule(target.endpoint)
         while True:
             try:
@@ -138,8 +132,6 @@ class ModelClient:
     async def _attempt(
         self, target: Target, body: bytes, abandoned: list[Usage] | None
     ) -> AsyncGenerator[ModelEvent, None]:
-        import aiohttp
-
         response = await self._post(target, body)
         wire = WIRES[target.choice.wire_api]
         splitter, reader = ReplySplitter(wire.json_lines), wire.reader(target.choice)
@@ -166,9 +158,7 @@ class ModelClient:
         detail = _quote(reader.finished.detail, target.endpoint)
         yield replace(reader.finished, stop=_stop(reader.finished, target), detail=detail)
 
-    async def _post(self, target: Target, body: bytes) -> "aiohttp.ClientResponse":
-        import aiohttp
-
+    async def _post(self, target: Target, body: bytes) -> aiohttp.ClientResponse:
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S)
             jar = aiohttp.DummyCookieJar()
@@ -210,7 +200,7 @@ def _stop(reply: Finished, target: Target) -> Stop:
     return "window" if reply.stop == "length" and full and not at_limit else reply.stop
 
 
-async def _refusal(response: "aiohttp.ClientResponse") -> Failure:
+async def _refusal(response: aiohttp.ClientResponse) -> Failure:
     body = await read_at_most(response, MAX_ERROR_BYTES)
     failure = http_failure(response.status, response.headers, body)
     if response.status == 200:
@@ -221,8 +211,6 @@ async def _refusal(response: "aiohttp.ClientResponse") -> Failure:
 
 
 def _transport_failure(error: Exception, endpoint: Endpoint) -> Failure:
-    import aiohttp
-
     said = describe_network_error(error)
     match error:
         case aiohttp.ClientSSLError():

@@ -1,20 +1,15 @@
 """Asks a server which models it has, and what their limits and prices are."""
 
 import asyncio
-import importlib
-import os
 import re
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import aiohttp
 from msgspec import Struct
 
 from tandem_server.core.config import Prices
 from tandem_server.models.endpoint import Endpoint
 from tandem_server.models.wire import Json, clean_all, dumps, loads, tokens
-
-if TYPE_CHECKING:
-    import aiohttp
 
 TIMEOUT_S = 2
 MAX_ANSWER_BYTES = 8 << 20
@@ -67,30 +62,10 @@ class ServedModel(Struct):
     self_hosted: bool = False
 
 
-@cache
-def load_aiohttp() -> None:
-    """Imports aiohttp for the first request, and keeps it from reading the system's certificates.
-
-    It would take 35 ms to parse them for its default TLS contexts, but each of our requests brings
-    its route's own. `os.environ` stays as it is, since other threads may be copying it.
-    """
-    os.putenv("SSL_CERT_FILE", os.devnull)
-    try:
-        importlib.import_module("aiohttp")
-    finally:
-        if "SSL_CERT_FILE" in os.environ:
-            os.putenv("SSL_CERT_FILE", os.environ["SSL_CERT_FILE"])
-        else:
-            os.unsetenv("SSL_CERT_FILE")
-
-
 async def served_models(
     endpoint: Endpoint, timeout_s: float = TIMEOUT_S
 ) -> list[ServedModel] | None:
     """Returns a server's models with the best default first, or None if no model server answers."""
-    load_aiohttp()
-    import aiohttp
-
     timeout = aiohttp.ClientTimeout(total=timeout_s)
     async with aiohttp.ClientSession(headers=endpoint.headers, timeout=timeout) as session:
         server = _Server(session, endpoint)
@@ -171,13 +146,11 @@ def _flag(answer: Json, table: str, key: str) -> bool | None:
 
 
 class _Server(Struct):
-    session: "aiohttp.ClientSession"
+    session: aiohttp.ClientSession
     endpoint: Endpoint
 
     async def ask(self, url: str, body: Json | None = None) -> Json:
         """Returns the JSON answer, or `{}` on any failure. Another program may have the port."""
-        import aiohttp
-
         method, data = ("POST", dumps(body)) if body else ("GET", None)
         route = self.endpoint.route
         try:
@@ -235,7 +208,7 @@ class _Server(Struct):
                 model.images = row["type"] == "vlm" if "type" in row else None
 
 
-async def read_at_most(response: "aiohttp.ClientResponse", size: int) -> bytes:
+async def read_at_most(response: aiohttp.ClientResponse, size: int) -> bytes:
     try:
         return await response.content.readexactly(size)
     except asyncio.IncompleteReadError as shorter:

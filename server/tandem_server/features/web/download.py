@@ -7,8 +7,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import TYPE_CHECKING
 
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
 from msgspec import Struct
 from yarl import URL
 
@@ -18,10 +19,6 @@ from tandem_server.core.errors import TandemError
 from tandem_server.core.hosts import HostEntry, describe_network_error, host_of, is_reachable
 from tandem_server.core.tasks import run_program
 from tandem_server.features.web import convert
-from tandem_server.models.probe import load_aiohttp
-
-if TYPE_CHECKING:
-    from aiohttp.abc import AbstractResolver
 
 CONVERTER = inspect.getsource(convert)
 CONVERTED_TYPES = ("text/html", "application/xhtml+xml", "application/pdf")
@@ -45,30 +42,29 @@ class Document(Struct, frozen=True):
     text: str
 
 
-def _pinned(addresses: Sequence[str]) -> "AbstractResolver":
-    """Returns a resolver of the addresses that were judged, so no second look-up gives others."""
-    from aiohttp.abc import AbstractResolver, ResolveResult
+class _Pinned(AbstractResolver):
+    """Gives the addresses that were judged, so that a second look-up cannot give others."""
 
-    class Pinned(AbstractResolver):
-        async def resolve(
-            self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-        ) -> list[ResolveResult]:
-            return [
-                ResolveResult(
-                    hostname=host,
-                    host=address,
-                    port=port,
-                    family=socket.AF_INET6 if ":" in address else socket.AF_INET,
-                    proto=0,
-                    flags=socket.AI_NUMERICHOST,
-                )
-                for address in addresses
-            ]
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._addresses = addresses
 
-        async def close(self) -> None:
-            """Does nothing, since there is nothing to release."""
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+                proto=0,
+                flags=socket.AI_NUMERICHOST,
+            )
+            for address in self._addresses
+        ]
 
-    return Pinned()
+    async def close(self) -> None:
+        """Does nothing, since there is nothing to release."""
 
 
 def parse_url(text: str) -> URL:
@@ -94,9 +90,6 @@ async def download(
     url: URL, entries: Sequence[HostEntry], env: Mapping[str, str], max_bytes: int, timeout_s: float
 ) -> Document:
     """Follows redirects within the site. Another site needs a call, and gates, of its own."""
-    load_aiohttp()
-    import aiohttp
-
     try:
         async with asyncio.timeout(timeout_s):
             for _ in range(MAX_REDIRECTS + 1):
@@ -123,11 +116,9 @@ async def download(
 async def _get(
     url: URL, entries: Sequence[HostEntry], env: Mapping[str, str], max_bytes: int
 ) -> Document | URL:
-    import aiohttp
-
     route = route_to(str(url), env)
     addresses = await _addresses(url, entries, proxied=route.proxy is not None)
-    connector = aiohttp.TCPConnector(resolver=None if route.proxy else _pinned(addresses))
+    connector = aiohttp.TCPConnector(resolver=None if route.proxy else _Pinned(addresses))
     async with (
         aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session,
         session.get(
