@@ -5,6 +5,9 @@ from enum import IntEnum
 # A CONFIG error holds these words if no provider is set up, or if the provider has no key.
 LOGIN_HINT = "`tandem login"
 
+# The error for a missing thread starts with these words, which are Codex's.
+NO_SUCH_THREAD = "no rollout found for thread id"
+
 
 class ErrorCode(IntEnum):
     """The standard codes of JSON-RPC, and then those of Tandem."""

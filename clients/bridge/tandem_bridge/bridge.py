@@ -21,11 +21,12 @@ from tandem_bridge.ledger import Ledger, log
 from tandem_bridge.node import Node
 from tandem_bridge.policy import Limits, Policy
 from tandem_bridge.redact import daemon_env, known_secrets, refuse_readable_token
-from tandem_bridge.runner import RECENT_TURNS, Runner, show_notes
+from tandem_bridge.runner import DELETED, RECENT_TURNS, Runner, show_notes
 from tandem_bridge.state import Binding, Links, concluded, ended
 from tandem_bridge.status import PAUSED, Reporter, binding_summary, log_changes
 from tandem_bridge.tools import HubTools
 from tandem_protocol.bridges import Senders
+from tandem_protocol.errors import NO_SUCH_THREAD
 from tandem_protocol.home import Home
 from tandem_protocol.methods.bridges import BridgeBind, BridgeCheck, BridgeRead
 from tandem_protocol.methods.daemon import Initialized
@@ -33,7 +34,7 @@ from tandem_protocol.methods.threads import ThreadRead
 from tandem_protocol.network import backoff
 from tandem_protocol.secrets import redact
 from tandem_protocol.version import VERSION
-from tandem_sdk import Client, SdkError, local
+from tandem_sdk import Client, RpcError, SdkError, local
 from tandem_sdk.errors import Unauthorized
 from tandem_sdk.lookup import find_thread
 
@@ -255,6 +256,8 @@ def _explained(error: Exception, alias: str) -> BridgeError:
             f"The daemon's token for this bridge, bridge:{alias}, was revoked. "
             "`tandem bridge run` binds it anew."
         )
+    if isinstance(error, RpcError) and str(error).startswith(NO_SUCH_THREAD):
+        return Unbound(DELETED)  # A call has met the deletion before its event came.
     return error if isinstance(error, BridgeError) else BridgeError(str(error))
 
 

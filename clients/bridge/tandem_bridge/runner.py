@@ -49,6 +49,7 @@ PROPOSAL_OUTCOMES = {
 
 # The thread's queue is limited, and chatter must not take the room of tasks and scripts.
 MAX_QUEUED_NOTES = 10
+DELETED = "The thread was deleted. Bind the bridge to another."
 
 
 class Runner:
@@ -110,7 +111,7 @@ class Runner:
         ledger = self._ledger
         match event:
             case ThreadDeleted():
-                raise Unbound("The thread was deleted. Bind the bridge to another.")
+                raise Unbound(DELETED)
             case TurnCompleted():
                 self._turns_seen += 1
                 if event.turn.status == "completed" and event.turn.usage:

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tandem_protocol import events as ev
+from tandem_protocol.errors import NO_SUCH_THREAD
 from tandem_protocol.files import sync_path
 from tandem_server.agent.turn import Services
 from tandem_server.core.authority import Principal, TokenLookup
@@ -153,9 +154,7 @@ class Registry:
         return self._changing[thread_id]
 
     async def _load(self, thread_id: str) -> None:
-        missing = NotFound(
-            f"no rollout found for thread id {thread_id[:100]}. See `tandem threads`."
-        )
+        missing = NotFound(f"{NO_SUCH_THREAD} {thread_id[:100]}. See `tandem threads`.")
         if not THREAD_ID.fullmatch(thread_id):
             raise missing
         path = self.services.home.ledger(thread_id)

@@ -8,9 +8,12 @@ import pytest
 
 from support.hub.bridged import Bridged
 from support.hub.node import Node
+from tandem_bridge.bridge import _explained
+from tandem_bridge.errors import Unbound
 from tandem_protocol.methods.bridges import BridgeRead
 from tandem_protocol.methods.daemon import TokenRevoke
 from tandem_protocol.methods.threads import ThreadDelete
+from tandem_sdk import RpcError
 from tandem_sdk.testing.model import text
 
 
@@ -118,6 +121,16 @@ async def test_a_replaced_hub_token_is_read_again_and_a_revoked_one_stops_it(
     await held.abandoned()
     status = await bridge.status()
     assert not status["running"] and "revoked" in status["links"]["trouble"]
+
+
+async def test_a_call_that_meets_the_deleted_thread_unbinds_the_bridge(human, thread):
+    await human.call(ThreadDelete(thread_id=thread.id))
+    with pytest.raises(RpcError) as refused:
+        await human.resume_thread(thread.id)
+
+    error = _explained(refused.value, "tandem")
+
+    assert isinstance(error, Unbound) and "deleted" in str(error)
 
 
 async def test_it_stops_when_its_alias_or_its_binding_is_taken_away(bridge, hub, human, thread):
