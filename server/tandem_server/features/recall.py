@@ -2,16 +2,32 @@
 
 import asyncio
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from msgspec import Struct
 from pydantic import Field
 
 from tandem_protocol.items import RECALL_TOOL, DynamicToolCall
 from tandem_server.agent.tool import Action, BadArguments, ToolOutput
 from tandem_server.agent.turn import Turn
-from tandem_server.core.conversation import BYTES_PER_TOKEN, ToolResult
+from tandem_server.core.conversation import (
+    BYTES_PER_TOKEN,
+    Entry,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from tandem_server.core.errors import NotFound
-from tandem_server.ledger.history import Passage, passages, visible_entries
+from tandem_server.ledger.history import (
+    recall_id,
+    recall_number,
+    remembered_turns,
+    shared_entries,
+    shared_turns,
+)
+from tandem_server.ledger.state import ThreadState
+from tandem_server.ledger.turn_state import TurnState
 from tandem_server.threads.feature import Feature
 from tandem_server.tools.base import TypedTool
 
@@ -20,6 +36,45 @@ MAX_READ_CHARS = 20_000
 MAX_WORDS = 20
 MAX_MATCHES = 8
 EXCERPT_CHARS = 600
+
+
+class Passage(Struct, frozen=True):
+    """A piece of the history that `recall` can find: a message, a reply, or a call and result."""
+
+    # "#3.5" is the third turn's fifth entry, and "#3.5.2" that entry's second call.
+    id: str
+    kind: str
+    text: str
+
+
+def visible_entries(state: ThreadState, turn: TurnState) -> list[tuple[int, list[Entry]]]:
+    """Returns all that the turn's prompt could hold without compaction, by turn number."""
+    if turn.is_task:
+        visible = [
+            (recall_number(each), shared_entries(each)) for each in shared_turns(state, turn)
+        ]
+        return [*reversed(visible), (recall_number(turn), list(turn.archive))]
+    return [(recall_number(each), list(each.archive)) for each in remembered_turns(state)][::-1]
+
+
+def passages(turns: list[tuple[int, list[Entry]]]) -> Iterator[Passage]:
+    """Yields the passages of these turns, oldest first.
+
+    The results of `recall` are left out, because they are copies, perhaps of a turn that has been
+    undone.
+    """
+    for number, entries in turns:
+        for index, entry in enumerate(entries, 1):
+            if isinstance(entry, Message):
+                yield Passage(recall_id(number, index), "message", entry.text)
+                continue
+            if text := "\n".join(part.text for part in entry.parts if isinstance(part, Text)):
+                yield Passage(recall_id(number, index), "your reply", text)
+            calls = (part for part in entry.parts if isinstance(part, ToolCall))
+            for place, (call, result) in enumerate(zip(calls, entry.results, strict=False), 1):
+                if call.name != RECALL_TOOL:
+                    text = f"{call.arguments}\n{result.text}"
+                    yield Passage(recall_id(number, index, place), call.name, text)
 
 
 class Recall(TypedTool):

@@ -9,7 +9,6 @@ from functools import partial
 from itertools import chain
 from typing import assert_never
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tandem_protocol import items
@@ -371,46 +370,9 @@ def _is_sent_again(task: TurnState) -> bool:
     return task.view.error is not None and task.view.error.model_unusable
 
 
-class Passage(Struct, frozen=True):
-    """A piece of the history that `recall` can find: a message, a reply, or a call and result."""
-
-    # "#3.5" is the third turn's fifth entry, and "#3.5.2" that entry's second call.
-    id: str
-    kind: str
-    text: str
-
-
-def visible_entries(state: ThreadState, turn: TurnState) -> list[tuple[int, list[Entry]]]:
-    """Returns all that the turn's prompt could hold without compaction, by turn number."""
-    if turn.is_task:
-        visible = [(_number(each), shared_entries(each)) for each in shared_turns(state, turn)]
-        return [*reversed(visible), (_number(turn), list(turn.archive))]
-    return [(_number(each), list(each.archive)) for each in remembered_turns(state)][::-1]
-
-
-def _number(turn: TurnState) -> int:
+def recall_number(turn: TurnState) -> int:
     """Returns the number by which `recall` knows a turn of the history."""
     return (turn.position or 0) + 1
-
-
-def passages(turns: list[tuple[int, list[Entry]]]) -> Iterator[Passage]:
-    """Yields the passages of these turns, oldest first.
-
-    The results of `recall` are left out, because they are copies, perhaps of a turn that has been
-    undone.
-    """
-    for number, entries in turns:
-        for index, entry in enumerate(entries, 1):
-            if isinstance(entry, Message):
-                yield Passage(_id(number, index), "message", entry.text)
-                continue
-            if text := "\n".join(part.text for part in entry.parts if isinstance(part, Text)):
-                yield Passage(_id(number, index), "your reply", text)
-            calls = (part for part in entry.parts if isinstance(part, ToolCall))
-            for place, (call, result) in enumerate(zip(calls, entry.results, strict=False), 1):
-                if call.name != RECALL_TOOL:
-                    text = f"{call.arguments}\n{result.text}"
-                    yield Passage(_id(number, index, place), call.name, text)
 
 
 def with_output_hidden(
@@ -427,7 +389,7 @@ def with_output_hidden(
                 continue
             results = entry.results
             if (kept := kept + 1) > record.keeps_steps:
-                where = _number(each), indexes[id(entry.parts)]
+                where = recall_number(each), indexes[id(entry.parts)]
                 results = tuple(_hidden(entry, where, record.min_chars))
             # The reasoning and the token count are dropped, since they belong to the old history.
             entries[at] = Exchange(entry.parts, results)
@@ -444,8 +406,10 @@ def _hidden(entry: Exchange, where: tuple[int, int], min_chars: int) -> Iterator
         elif call.name == RECALL_TOOL or result.images:
             yield ToolResult(text="[Hidden to make room. Repeat the call if you need it.]")
         else:
-            yield ToolResult(text=HIDDEN.format(id=_id(*where, place)), is_error=result.is_error)
+            yield ToolResult(
+                text=HIDDEN.format(id=recall_id(*where, place)), is_error=result.is_error
+            )
 
 
-def _id(*numbers: int) -> str:
+def recall_id(*numbers: int) -> str:
     return "#" + ".".join(map(str, numbers))
