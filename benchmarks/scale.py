@@ -7,11 +7,14 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, nullcontext
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 from uuid import uuid4
 
 import click
+
+from tandem_protocol.files import sync_path
 
 from cases import (
     ITEMS_PER_TURN,
@@ -67,15 +70,22 @@ async def items(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     yield holds
 
 
+def copy_to_disk(ledger: Path) -> None:
+    """The least that a fork takes, since its ledger is a whole file of its own."""
+    sync_path(shutil.copyfile(ledger, ledger.parents[2] / uuid4().hex))
+
+
 async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     """A thread of so many items, in a daemon that has just started."""
     client, once = await server.connect(), Sample()
     thread = await long_thread(server, client, size)
+    ledger = server.ledger(thread)
     once["grown_rss_mb"] = server.rss_mb()
     yield READY
 
     async def visit(holds: Sample | None = None) -> Sample:
         client, sample = await server.restart(), Sample()
+        await asyncio.sleep(0.3)  # What a daemon does once, after it starts, is not the thread's.
         jobs: dict[str, Callable[[], Awaitable[object]]] = {
             "open": partial(client.resume, thread, excludeTurns=True),
             "first_turn": partial(ok_turn, client, thread),
@@ -83,6 +93,7 @@ async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
             "fork": partial(
                 client.request, "thread/fork", {"threadId": thread, "excludeTurns": True}
             ),
+            "bare_copy": partial(asyncio.to_thread, copy_to_disk, ledger),
             "oldest_page": partial(client.request, "thread/items/list", {"threadId": thread}),
             "whole_history": partial(client.resume, thread),
         }

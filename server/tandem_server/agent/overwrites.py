@@ -20,8 +20,6 @@ from tandem_server.ledger import records as r
 from tandem_server.workspace.edits import EditPlan
 from tandem_server.workspace.versions import content_of, version_of
 
-# Only the files seen last are looked at around a command, so its cost does not grow with history.
-MAX_WATCHED = 200
 MAX_NAMED = 20
 MAX_SHOWN_DIFFS = 5
 COMMAND_CHARS = 2000
@@ -39,7 +37,7 @@ async def check_overwrites(turn: Turn, plan: EditPlan) -> str:
         for write in plan.writes
         if write.expected and write.path in plan.discarded and write.data != write.expected.data
     }
-    known = {path: seen[path] for path in files if path in seen and _is_followed(turn)}
+    known = {path: last for path in files if _is_followed(turn) and (last := seen.get(path))}
     refused: dict[str, r.SeenFile] = {}
     reasons: list[str] = []
     notes: list[str] = []
@@ -93,7 +91,7 @@ async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[list[
     """
     changed: list[str] = []
     seen, versions = turn.ledger.state.seen_files, turn.services.versions
-    watched = list(islice(reversed(seen), MAX_WATCHED if may_write else 0))[::-1]
+    watched = list(seen.recent) if may_write else []
     if not watched or not _is_followed(turn):
         yield changed
         return
@@ -111,7 +109,7 @@ async def own_changes(turn: Turn, may_write: bool = True) -> AsyncIterator[list[
                 versions.credit(path, now, turn.thread_id)
                 changed.append(turn.workspace.label(Path(path)))
                 # A formatter that runs over someone else's change does not make it the thread's.
-                if was in ((last := seen[path]).version, last.own):
+                if (last := seen.get(path)) and was in (last.version, last.own):
                     files[path] = last.model_copy(update={"own": now})
         _record(turn, files)
 

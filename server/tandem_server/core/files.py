@@ -29,7 +29,7 @@ COARSE_TICK_NS = 2_000_000_000
 Stamp = tuple[int, int, int] | None
 
 
-def stamp_of(path: str) -> Stamp:
+def stamp_of(path: str | Path) -> Stamp:
     """Returns a value that changes whenever the file, or the folder's list of names, does."""
     try:
         status = os.stat(path)

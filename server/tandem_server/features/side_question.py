@@ -1,8 +1,5 @@
 """Answers a person's side question in a copy of the thread that only reads and is never stored."""
 
-from collections.abc import Iterable
-from functools import reduce
-
 from tandem_protocol.items import RECALL_TOOL, TextInput
 from tandem_protocol.methods import turns as m
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
@@ -55,16 +52,8 @@ def _up_to_last_request(records: list[r.Record], turn_id: str) -> list[r.Record]
 
 
 async def ask(caller: Caller, request: m.SideQuestion, source: LiveThread) -> m.SideAnswer:
-    threads, turns = caller.daemon.threads, source.state.history.outlines()
-    finished = [turn.id for turn in turns if turn.status != "inProgress"]
-    unfinished = [turn.id for turn in turns if turn.status == "inProgress"]
-
-    def edit(records: Iterable[r.Record]) -> list[r.Record]:
-        return reduce(_up_to_last_request, unfinished, list(records))
-
-    await threads.copy(
-        source, copy_id := new_thread_id(), finished, unfinished, edit, ephemeral=True
-    )
+    threads, copy_id = caller.daemon.threads, new_thread_id()
+    await threads.copy(source, copy_id, cut=_up_to_last_request, ephemeral=True)
     async with threads.using(copy_id) as thread:
         queued = turn_request(
             caller, side_question=True, settings=READ_ONLY_SETTINGS, cancel_on_disconnect=True

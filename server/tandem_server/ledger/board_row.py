@@ -2,8 +2,6 @@
 
 import re
 
-from msgspec import Struct, field
-
 from tandem_protocol.board import BoardNeed, BoardRow
 from tandem_protocol.items import (
     AgentMessage,
@@ -31,26 +29,6 @@ def short_line(text: str) -> str:
     return shorten(_UNSEEN.sub("\ufffd", " ".join(text[: LINE_CHARS * 4].split())), LINE_CHARS)
 
 
-class Totals(Struct):
-    """What a thread's ended turns changed. Keep one, and each turn is counted only once."""
-
-    turns: int = 0
-    paths: set[str] = field(default_factory=set)
-    added: int = 0
-    removed: int = 0
-
-    def catch_up(self, state: ThreadState) -> None:
-        for turn in state.history.outlines(self.turns):
-            if turn.status == "inProgress":
-                break
-            self.turns += 1
-            if not (turn.undone and turn.undone.files):
-                paths, added, removed = turn.changed
-                self.paths.update(paths)
-                self.added += added
-                self.removed += removed
-
-
 def last_turn(state: ThreadState) -> TurnState | None:
     """Returns the newest turn that did any work, as opposed to a notice or a cancelled one."""
     started = (turn for turn in reversed(state.history) if not turn.traits.is_notice)
@@ -71,10 +49,9 @@ def stored_needs(state: ThreadState, working: bool) -> list[BoardNeed]:
     return needs
 
 
-def row_of(state: ThreadState, totals: Totals, scripted: bool, working: bool = False) -> BoardRow:
+def row_of(state: ThreadState, scripted: bool, working: bool = False) -> BoardRow:
     """Returns the row as it is if the thread is unread and not loaded."""
-    totals.catch_up(state)
-    checkout, turn = state.checkout, last_turn(state)
+    checkout, totals, turn = state.checkout, state.totals, last_turn(state)
     row = BoardRow(
         thread_id=state.id,
         title=short_line(state.name or state.preview),
@@ -83,7 +60,7 @@ def row_of(state: ThreadState, totals: Totals, scripted: bool, working: bool = F
         cwd=state.cwd,
         project=(checkout and checkout.project) or state.cwd,
         in_worktree=bool(checkout and checkout.main),
-        changed_files=len(totals.paths),
+        changed_files=totals.files,
         added=totals.added,
         removed=totals.removed,
         tokens=state.bill.usage.input + state.bill.usage.output,

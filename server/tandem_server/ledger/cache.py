@@ -1,8 +1,9 @@
 """Keeps the folded state of each long ledger in a file, so that opening it folds only the end.
 
 A file is made from the ledger's bytes alone, by the one fold. It is used only if it is whole, if
-this installation wrote it, and if the ledger still starts with the bytes that it was made from. A
-ledger with a damaged line gets none, so the damage is found and named at each opening.
+this installation wrote it, and if the ledger still starts with the bytes that it was made from.
+Those are read again only if the ledger has been touched since they were checked. A ledger with a
+damaged line gets no file, so the damage is found and named at each opening.
 
 A file holds the blobs of the packed turns, then the rest of the state as a pickle, then `TRAILER`.
 Blobs never move or change, so a file grows by replacing only what follows them.
@@ -22,6 +23,7 @@ from typing import BinaryIO
 
 from msgspec import Struct, field
 
+from tandem_server.core.files import Stamp, is_settled, stamp_of
 from tandem_server.core.secrets import Secrets
 from tandem_server.ledger import records as r
 from tandem_server.ledger.compact import BlobFile, Blobs, chunks_of
@@ -49,6 +51,8 @@ class Folded(Struct):
     kinds: set[type[r.Record]] = field(default_factory=set)
     # The cache's file stands for this many bytes of the ledger.
     saved_size: int = 0
+    # While the ledger has this stamp, it is known to start with those bytes.
+    stamp: Stamp = None
 
     @property
     def size(self) -> int:
@@ -87,21 +91,27 @@ class StateCache:
         """
         if size < self.min_bytes:
             return None
+        stamp = stamp_of(ledger)
+        stamp = stamp if stamp and is_settled(stamp[2]) else None
         with ledger.open("rb") as file:
-            folded = self.load(ledger.stem, file, size) or _first_line(file)
+            folded = self.load(ledger.stem, file, size)
+            if not (folded and ((stamp and stamp == folded.stamp) or _has_body(file, folded))):
+                folded = _first_line(file)
             if folded is None or not _fold_lines(folded, file, size):
                 return None
-        if folded.saved_size < size:
+        if folded.saved_size < size or stamp not in (None, folded.stamp):
+            folded.stamp = stamp
             self.save(ledger, folded)
         return folded
 
     def load(self, thread_id: str, ledger: BinaryIO, size: int) -> Folded | None:
-        """Returns the saved state, if it is that of some of this ledger's first `size` bytes."""
+        """Returns the saved state, if it may be that of some of this ledger's first `size` bytes.
+
+        The caller has yet to check the lines after the first.
+        """
         folded = self._read(thread_id)
-        if folded is None or folded.size > size or ledger.readline() != folded.first_line:
-            return None
-        body = _crc(ledger.fileno(), len(folded.first_line), folded.size)
-        return folded if body == folded.body_crc else None
+        fits = folded and folded.size <= size and ledger.readline() == folded.first_line
+        return folded if fits else None
 
     def save(self, ledger: Path, folded: Folded) -> None:
         """Packs the state's finished turns, and moves them to the file if there is room."""
@@ -177,6 +187,10 @@ def _crc(descriptor: int, start: int, end: int, crc: int = 0) -> int:
     for chunk in chunks_of(descriptor, start, end):
         crc = zlib.crc32(chunk, crc)
     return crc
+
+
+def _has_body(ledger: BinaryIO, folded: Folded) -> bool:
+    return _crc(ledger.fileno(), len(folded.first_line), folded.size) == folded.body_crc
 
 
 def _first_line(ledger: BinaryIO) -> Folded | None:

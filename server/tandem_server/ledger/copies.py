@@ -4,9 +4,13 @@ The copy has the source's settings, and none of its grants, name, goal or bridge
 """
 
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import reduce
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
+
+from msgspec import Struct
 
 from tandem_server.core.files import replace_file
 from tandem_server.ledger import records as r
@@ -20,7 +24,40 @@ INHERITED = (r.InTurn, r.SettingsChanged, r.PromptSet, r.SideQuestionAsked)
 # Lines of these kinds may be copied with the rest, since `_resets` takes back what they did.
 REVERSIBLE = (r.Named, r.Archived, r.GoalChanged, r.GrantsRevoked, r.Leased, r.TailRecovered)
 
-Edit = Callable[[Iterable[r.Record]], Iterable[r.Record]]
+# It gets a running turn's records, among others, and that turn's id. It returns those to copy.
+Cut = Callable[[list[r.Record], str], list[r.Record]]
+
+
+class Selection(Struct, frozen=True):
+    """Says which turns a copy gets. It names only the exceptions, so it stays short."""
+
+    left_out: Collection[str]
+    # These are copied as `cut` leaves them.
+    running: Collection[str] = ()
+    cut: Cut = lambda records, _: records
+
+    @classmethod
+    def of(cls, state: ThreadState, count: int | None = None, cut: Cut | None = None) -> Self:
+        """Selects the first `count` turns of the history. Without `cut`, only those that ended."""
+        later = [] if count is None else [turn.id for turn in state.history.outlines(count)]
+        left_out = {*state.queue, *later}
+        running = {turn.id for turn in state.turns.live.values() if turn.status == "inProgress"}
+        return cls(left_out, running - left_out, cut) if cut else cls(left_out | running)
+
+    def records(self, records: Iterable[r.Record]) -> Iterable[r.Record]:
+        chosen = filter(self._is_copied, records)
+        return reduce(self.cut, self.running, list(chosen)) if self.running else chosen
+
+    def takes_whole(self, folded: Folded) -> bool:
+        """Returns True if the copy may have every line that this state was folded from."""
+        known = all(issubclass(kind, INHERITED + REVERSIBLE) for kind in folded.kinds)
+        exceptions = itertools.chain(self.left_out, self.running)
+        return known and not any(each in folded.state.turns for each in exceptions)
+
+    def _is_copied(self, record: r.Record) -> bool:
+        if isinstance(record, r.InTurn):
+            return record.turn not in self.left_out
+        return isinstance(record, INHERITED)
 
 
 def copy_ledger(
@@ -29,26 +66,23 @@ def copy_ledger(
     size: int,
     header: r.ThreadCreated,
     target: Path | None,
-    finished: Collection[str],
-    unfinished: Collection[str] = (),
-    edit: Edit = iter,
+    selection: Selection,
 ) -> Ledger:
-    """Returns a new ledger with these turns of the source's first `size` bytes. Blocks.
+    """Returns a new ledger with some turns of the source's first `size` bytes. Blocks.
 
-    `edit` gets all the records of the unfinished turns, among others, and returns those to copy.
-    As far as the source's cached state holds nothing that the copy leaves out, its lines are copied
+    If the source's cached state holds nothing that the copy leaves out, its lines are copied
     without being parsed.
     """
-    header.at, kept = now_ms(), {*finished, *unfinished}
+    header.at = now_ms()
 
     def write(folded: Folded, copied: Iterable[bytes], records: Iterable[r.Record]) -> Ledger:
-        chosen = edit(each for each in records if _is_copied(each, kept))
-        lines = _folding(folded, chosen)
+        lines = _folding(folded, selection.records(records))
+        content = itertools.chain([folded.first_line], copied, lines)
         if target is None:
-            for _ in lines:
+            for _ in content:
                 pass
             return Ledger(None, folded.state)
-        replace_file(target, itertools.chain([folded.first_line], copied, lines))
+        replace_file(target, content)
         if folded.size >= cache.min_bytes:
             cache.save(target, folded)
         return Ledger(target, folded.state, folded.saved_size)
@@ -59,33 +93,34 @@ def copy_ledger(
     with source.open("rb") as file:
         start, folded = 0, cache.load(source.stem, file, size)
         copied: Iterable[bytes] = ()
-        if folded and _is_inherited(folded, set(finished)):
+        if folded and selection.takes_whole(folded):
             start = folded.size
-            copied = chunks_of(file.fileno(), len(folded.first_line), start)
+            chunks = chunks_of(file.fileno(), len(folded.first_line), start)
+            copied = _checked(chunks, folded.body_crc)
             _give_header(folded, header)
         else:
             folded = blank()
         try:
             return write(folded, copied, _records(file, start, size))
         except ValueError:  # The source has a damaged line, and the copy gets the others.
-            return write(blank(), (), read_ledger(source).records)
+            return write(blank(), (), read_ledger(source, size).records)
+
+
+def _checked(chunks: Iterable[bytes], expected_crc: int) -> Iterator[bytes]:
+    crc = 0
+    for chunk in chunks:
+        crc = zlib.crc32(chunk, crc)
+        yield chunk
+    if crc != expected_crc:
+        raise ValueError("The ledger has changed since its state was cached.")
 
 
 def _records(file: BinaryIO, start: int, end: int) -> Iterator[r.Record]:
     return (record for _, record in whole_records(file, start, end))
 
 
-def _is_copied(record: r.Record, kept: set[str]) -> bool:
-    return record.turn in kept if isinstance(record, r.InTurn) else isinstance(record, INHERITED)
-
-
-def _is_inherited(folded: Folded, finished: set[str]) -> bool:
-    known = all(issubclass(kind, INHERITED + REVERSIBLE) for kind in folded.kinds)
-    return known and finished.issuperset(folded.state.turns)
-
-
 def _give_header(folded: Folded, header: r.ThreadCreated) -> None:
-    folded.first_line, folded.saved_size = r.encode(header), 0
+    folded.first_line, folded.saved_size, folded.stamp = r.encode(header), 0, None
     folded.state.header = header
     folded.state.updated_ms = max(folded.state.updated_ms, header.at)
 

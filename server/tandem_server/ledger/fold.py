@@ -290,7 +290,7 @@ def _apply_call(state: ThreadState, turn: TurnState, record: r.CallRecord) -> No
             turn.check_files = record
         case r.FilesSeen():
             turn.seen_files |= record.files
-            state.see(record.files)
+            state.seen_files.add(turn.number, record.files)
         case r.HooksRan():
             pass
         case _:
@@ -388,6 +388,7 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
         case r.FilesChanged():
             turn.view.changed_files, turn.view.changes = record.count, record.changes
             turn.changed_spans, turn.only_versions = record.spans, record.only_versions or []
+            state.recount(turn)
         case r.Undone():
             if record.summarised:
                 state.summarised_undos.append(turn.id)
@@ -405,6 +406,7 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
 def _undo(state: ThreadState, turn: TurnState, now: Undone) -> None:
     before, turn.view.undone = turn.view.undone or Undone(), now
     state.turns.shared = {}
+    state.recount(turn)
     if now.conversation != before.conversation:
         state.forget_undone_files()
         # The reasoning and token counts of later turns belong to a history that has now changed.

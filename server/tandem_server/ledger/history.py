@@ -28,7 +28,7 @@ from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.state import ThreadState, message_key
 from tandem_server.ledger.turn_state import Bill, OpenStep, TurnState
-from tandem_server.ledger.turn_table import Flags
+from tandem_server.ledger.turn_table import Flags, WithEntries
 
 LOST_RESULT = ToolResult(text="The record of this call's result is lost.", is_error=True)
 NO_IMAGE = "\n[An image was left out here, since the model does not take it.]"
@@ -139,7 +139,7 @@ def close_step(turn: TurnState) -> None:
         turn.step = None
 
 
-def strip(turn: TurnState, what: str) -> None:
+def strip(turn: WithEntries, what: str) -> None:
     """Removes the "reasoning" or the "images" from a turn's entries."""
     change = without_reasoning if what == "reasoning" else _without_images
     turn.entries = [change(entry) for entry in turn.entries]
@@ -270,10 +270,12 @@ def history_of(state: ThreadState, turn: TurnState | None) -> list[Entry]:
     """
     if turn and turn.is_task:
         return [*([] if turn.restarts_history else _shared_with(state, turn)), *turn.entries]
+    numbers = _since_compaction(state)
+    turns = state.turns.use([number for number in numbers if number is not None])
     history: list[Entry] = []
-    for each in _since_compaction(state):
-        if each:
-            history += each.entries
+    for number in numbers:
+        if number is not None:
+            history += turns[number].entries
         elif history[-1:] != [TASK_NOTE]:
             history.append(TASK_NOTE)
     return history
@@ -283,7 +285,7 @@ def context_of(state: ThreadState, turn: TurnState | None) -> dict[str, r.Inject
     """Returns the standing context that the turn's history holds, by key."""
     if turn and turn.is_task:
         return turn.context
-    turns = filter(None, _since_compaction(state))
+    turns = state.turns.use(_own_numbers(state)).values()
     return {key: record for each in turns for key, record in each.context.items()}
 
 
@@ -291,7 +293,7 @@ def own_turns(state: ThreadState, turn: TurnState) -> list[TurnState]:
     """Returns the turns whose entries are in this turn's history."""
     if turn.is_task:
         return [turn]
-    return list(filter(None, _since_compaction(state)))
+    return list(map(state.turns.at, _own_numbers(state)))
 
 
 def remembered_turns(state: ThreadState) -> Iterator[TurnState]:
@@ -299,18 +301,21 @@ def remembered_turns(state: ThreadState) -> Iterator[TurnState]:
     return state.history.newest(lambda turn: turn.remembered and not turn.is_task)
 
 
-def _since_compaction(state: ThreadState) -> list[TurnState | None]:
-    """Returns the turns of the person's context. None stands for tasks, which stay packed."""
-    turns: list[TurnState | None] = []
+def _since_compaction(state: ThreadState) -> list[int | None]:
+    """Returns the numbers of the turns in the person's context. None stands for tasks."""
+    numbers: list[int | None] = []
     for number, flags in state.history.flags():
         if flags.remembered and not flags.is_task:
-            turns.append(state.turns.at(number))
+            numbers.append(number)
             if flags.restarts_history:
                 break
-        elif flags.remembered and turns[-1:] != [None]:
-            turns.append(None)
-    state.turns.in_use = list(filter(None, turns))
-    return turns[::-1]
+        elif flags.remembered and numbers[-1:] != [None]:
+            numbers.append(None)
+    return numbers[::-1]
+
+
+def _own_numbers(state: ThreadState) -> list[int]:
+    return [number for number in _since_compaction(state) if number is not None]
 
 
 def shared_turns(state: ThreadState, task: TurnState, start: int = 0) -> Iterator[TurnState]:

@@ -18,7 +18,7 @@ from tandem_protocol.home import Home
 from tandem_protocol.items import AgentMessage, UserMessage
 from tandem_protocol.vocabulary import EXEC_CLIENT
 from tandem_server.core.errors import StorageError, TandemError
-from tandem_server.ledger.board_row import Totals, row_of
+from tandem_server.ledger.board_row import row_of
 from tandem_server.ledger.cache import StateCache
 from tandem_server.ledger.fold import fold
 from tandem_server.ledger.ledger import read_ledger
@@ -383,7 +383,7 @@ class Index:
 def _rows(state: ThreadState, after: int, size: int) -> Rows:
     summary, board, has_needs = summarise(state), None, False
     if state.history and not state.header.parent:
-        shown = row_of(state, Totals(), summary.scripted)
+        shown = row_of(state, summary.scripted)
         board, has_needs = shown.model_dump_json(exclude_defaults=True), bool(shown.needs)
     row = (*astuple(summary), state.seq, size, board, has_needs)
     return row, zip(itertools.repeat(state.id), texts_after(state, after))

@@ -56,15 +56,19 @@ class Contents(Struct):
         return warnings
 
 
-def read_ledger(path: Path) -> Contents:
-    """Reads every record that is whole. Blocks, and raises StorageError for a newer format."""
+def read_ledger(path: Path, size: int | None = None) -> Contents:
+    """Reads every record that is whole, in the file or in its first `size` bytes.
+
+    Blocks, and raises StorageError for a newer format.
+    """
     records: list[r.Record] = []
     damaged: list[int] = []
     # For each damaged line, this holds how many records came before it.
     gaps: list[int] = []
     number, line = 0, b"\n"
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        lines = file if size is None else file.readlines(size - 1)
+        for number, line in enumerate(lines, 1):
             if number == 1:
                 _check_format(path, line)
             try:

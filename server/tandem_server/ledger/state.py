@@ -16,8 +16,9 @@ from tandem_server.core.conversation import ModelChoice
 from tandem_server.core.secrets import Secrets
 from tandem_server.ledger import records as r
 from tandem_server.ledger.compact import Keys
-from tandem_server.ledger.turn_state import Bill, SeenFiles, TurnState
-from tandem_server.ledger.turn_table import History, Proposals, TurnTable
+from tandem_server.ledger.turn_indexes import History, Proposals, SeenFiles, Totals
+from tandem_server.ledger.turn_state import Bill, TurnState
+from tandem_server.ledger.turn_table import TurnTable
 
 
 @dataclass
@@ -56,7 +57,9 @@ class ThreadState:
     subagents: list[str] = field(default_factory=list)
     proposals: Proposals = field(init=False)
     grants: dict[str, Grant] = field(default_factory=dict)
-    seen_files: SeenFiles = field(default_factory=SeenFiles)
+    seen_files: SeenFiles = field(init=False)
+    # These may lag behind the history, so read `totals` instead.
+    counted: Totals = field(default_factory=Totals)
     choice: ModelChoice | None = None
     context_window: int | None = None
     bill: Bill = field(default_factory=Bill)
@@ -68,6 +71,7 @@ class ThreadState:
 
     def __post_init__(self) -> None:
         self.history, self.proposals = History(self.turns), Proposals(self.turns)
+        self.seen_files = SeenFiles(self.turns)
 
     @property
     def id(self) -> str:
@@ -84,6 +88,11 @@ class ThreadState:
         return [each for number in waiting for each in self.turns.live[number].pending_proposals]
 
     @property
+    def totals(self) -> Totals:
+        self.counted.catch_up(self.history)
+        return self.counted
+
+    @property
     def token_usage(self) -> TokenUsage:
         return TokenUsage(
             last=self.last_bill.tokens,
@@ -93,11 +102,12 @@ class ThreadState:
 
     def pack(self, earlier: "ThreadState | None" = None) -> None:
         """Packs the finished turns, or takes those of this thread's `earlier`, packed state."""
+        changed, seen = self.totals.paths, self.seen_files.turn_numbers
         if earlier:
             self.turns.adopt(earlier.turns, earlier.seq)
         else:
             self.turns.pack()
-        for keys in (self.turns.ids.numbers, self.messages, self.proposals):
+        for keys in (self.turns.ids.numbers, self.messages, self.proposals, changed, seen):
             keys.compact()
 
     def emit(self, kind: type[ev.Notification], about: TurnState | None, /, **fields: Any) -> None:
@@ -115,15 +125,17 @@ class ThreadState:
         turn.view.usage = turn.bill.tokens
         self.emit(ev.TokenUsageUpdated, turn, token_usage=self.token_usage)
 
-    def see(self, files: dict[str, r.SeenFile]) -> None:
-        """Notes that the model has just seen these files."""
-        self.seen_files.add(SeenFiles.rows_of(files))
+    def recount(self, turn: TurnState) -> None:
+        """Notes that what a turn did to the files has changed."""
+        if turn.position is not None and turn.position < self.counted.turns:
+            self.counted = Totals()
 
     def forget_undone_files(self) -> None:
         """Forgets the files that the model saw only in turns that are now undone."""
-        self.seen_files = SeenFiles()
+        seen = SeenFiles(self.turns)
         for turn in self.history.outlines():
-            self.seen_files.add(turn.seen_rows if turn.remembered else {})
+            seen.add(turn.number, turn.seen_paths if turn.remembered else ())
+        self.seen_files = seen
 
     def settle(self, proposal_id: str, **changes: Any) -> None:
         """Updates a proposal's fields, and tells clients."""

@@ -1,8 +1,6 @@
 """Defines the state of one turn, which its records are folded into."""
 
-from collections.abc import Iterator, Mapping
-from operator import attrgetter
-from typing import Any
+from collections.abc import Iterable
 
 from msgspec import Struct, field
 
@@ -14,9 +12,6 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.checkpoints import EditedFile, Span, TurnFiles
 from tandem_server.core.conversation import Entry, Message, ModelChoice, ToolCall, ToolResult, Usage
 from tandem_server.ledger import records as r
-
-SEEN_FIELDS = tuple(r.SeenFile.model_fields)
-_seen_row = attrgetter(*SEEN_FIELDS)
 
 
 class OpenStep(Struct):
@@ -52,34 +47,6 @@ class Bill(Struct):
             cost_usd=self.cost_usd,
             estimated_tokens=self.usage.estimated,
         )
-
-
-class SeenFiles(Mapping[str, r.SeenFile]):
-    """What the model last saw of each file, newest last. Plain rows keep it small."""
-
-    def __init__(self) -> None:
-        self.rows: dict[str, tuple[Any, ...]] = {}
-
-    def __getitem__(self, path: str) -> r.SeenFile:
-        return r.SeenFile(**dict(zip(SEEN_FIELDS, self.rows[path], strict=True)))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.rows)
-
-    def __reversed__(self) -> Iterator[str]:
-        return reversed(self.rows)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def add(self, rows: dict[str, tuple[Any, ...]]) -> None:
-        for path, row in rows.items():
-            self.rows.pop(path, None)
-            self.rows[path] = row
-
-    @staticmethod
-    def rows_of(files: Mapping[str, r.SeenFile]) -> dict[str, tuple[Any, ...]]:
-        return {path: _seen_row(file) for path, file in files.items()}
 
 
 class TurnState(Struct, eq=False, weakref=True):
@@ -183,8 +150,8 @@ class TurnState(Struct, eq=False, weakref=True):
         return [each.path for each in changes], added, sum(each.removed or 0 for each in changes)
 
     @property
-    def seen_rows(self) -> dict[str, tuple[Any, ...]]:
-        return SeenFiles.rows_of(self.seen_files)
+    def seen_paths(self) -> Iterable[str]:
+        return self.seen_files
 
     @property
     def human_client(self) -> str | None:

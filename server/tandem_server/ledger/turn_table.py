@@ -1,16 +1,17 @@
 """Holds a thread's turns, most of them packed.
 
 In a long thread most finished turns are read from the cache's file when they are asked for.
-`TurnTable`, `History` and `Proposals` hide that. To look through all turns, use their outlines or
-their flags, which unpacks none.
+`TurnTable` hides that. To look through all turns, use their outlines or their flags, which unpacks
+none.
 """
 
 import pickle
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -21,12 +22,30 @@ from tandem_protocol.turns import Turn as TurnView
 from tandem_protocol.turns import TurnStatus, Undone
 from tandem_server.core.conversation import Entry
 from tandem_server.ledger import records as r
-from tandem_server.ledger.compact import Blobs, Keys, Names
+from tandem_server.ledger.compact import Blobs, Names
 from tandem_server.ledger.turn_state import TurnState
 
 # A packed turn's `item_count`, `changes_made` and `offsets`.
-ROW = struct.Struct("<II4Q")
+ROW = struct.Struct("<II5Q")
 NO_FILES: tuple[Any, ...] = ({}, ([], 0, 0))
+SEEN_FIELDS = tuple(r.SeenFile.model_fields)
+_seen_row = attrgetter(*SEEN_FIELDS)
+
+
+class TurnEntries(Struct):
+    """Copies of the few of `TurnState`'s fields that a request to the model is built from."""
+
+    position: int | None
+    entries: list[Entry]
+    context: dict[str, r.Injected]
+
+    @classmethod
+    def of(cls, turn: TurnState) -> Self:
+        return cls(turn.position, turn.entries, turn.context)
+
+
+WithEntries = TurnState | TurnEntries
+Change = Callable[[WithEntries], None]
 
 
 class TurnFlags(Struct):
@@ -50,12 +69,13 @@ class PackedTurn(TurnFlags):
     """A packed turn's row, which is made when it is asked for."""
 
     id: str
+    number: int
     seq: int
     item_count: int
     # It was packed after this many of the changes that `TurnTable.change_entries` notes.
     changes_made: int
     blobs: Blobs
-    # Its three blobs lie between these offsets: the turn, its view, and its files.
+    # Its four blobs lie between these offsets: the turn, its view, its entries and its files.
     offsets: Sequence[int]
 
     def unpack(self) -> TurnState:
@@ -67,10 +87,16 @@ class PackedTurn(TurnFlags):
         """Returns its view as clients get it."""
         return self.blobs.read(*self.offsets[1:3])
 
+    def unpack_entries(self) -> TurnEntries:
+        entries: TurnEntries = pickle.loads(self.blobs.read(*self.offsets[2:4]))
+        return entries
+
     @property
-    def seen_rows(self) -> dict[str, tuple[Any, ...]]:
-        rows: dict[str, tuple[Any, ...]] = self._files()[0]
-        return rows
+    def seen_paths(self) -> Iterable[str]:
+        return list(self._files()[0])
+
+    def seen_file(self, path: str) -> r.SeenFile:
+        return r.SeenFile(**dict(zip(SEEN_FIELDS, self._files()[0][path], strict=True)))
 
     @property
     def changed(self) -> tuple[list[str], int, int]:
@@ -78,7 +104,7 @@ class PackedTurn(TurnFlags):
         return changed
 
     def _files(self) -> Any:
-        start, end = self.offsets[2:]
+        start, end = self.offsets[3:]
         return pickle.loads(self.blobs.read(start, end)) if start < end else NO_FILES
 
 
@@ -96,7 +122,9 @@ class PackedTurns:
         """Packs a turn, in place of an earlier copy of it."""
         offsets = [self.blobs.size, self.blobs.add(pickle.dumps(turn, pickle.HIGHEST_PROTOCOL))]
         offsets.append(self.blobs.add(turn.view.model_dump_json().encode()))
-        if (files := (turn.seen_rows, turn.changed)) != NO_FILES:
+        offsets.append(self.blobs.add(pickle.dumps(TurnEntries.of(turn), pickle.HIGHEST_PROTOCOL)))
+        seen = {path: _seen_row(file) for path, file in turn.seen_files.items()}
+        if (files := (seen, turn.changed)) != NO_FILES:
             self.blobs.add(pickle.dumps(files))
         offsets.append(self.blobs.size)
         flags = TurnFlags(*(getattr(turn, name) for name in TurnFlags.__struct_fields__))
@@ -115,7 +143,7 @@ class PackedTurns:
 
     def row(self, number: int, turn_id: str) -> PackedTurn:
         items, changes_made, *offsets = ROW.unpack_from(self._rows, number * ROW.size)
-        own = turn_id, self.seqs[number], items, changes_made, self.blobs, offsets
+        own = turn_id, number, self.seqs[number], items, changes_made, self.blobs, offsets
         return PackedTurn(*astuple(self.flags(number)), *own)  # type: ignore[call-arg]
 
 
@@ -137,7 +165,7 @@ class TurnTable(Mapping[str, TurnState]):
         self.live: dict[int, TurnState] = {}
         self.packed = PackedTurns()
         # Each of these changes is for a range of the history, and waits until a turn is unpacked.
-        self._changes: list[tuple[range, Callable[[TurnState], None]]] = []
+        self._changes: list[tuple[range, Change]] = []
         self._reset()
 
     def _reset(self) -> None:
@@ -145,7 +173,8 @@ class TurnTable(Mapping[str, TurnState]):
         # While the fold applies a record, these are its thread of execution and the record's seq.
         self.applying: tuple[int, int] | None = None
         # These turns are in every request, and are held here so that they are unpacked only once.
-        self.in_use: list[TurnState] = []
+        # Whatever outdates one replaces the whole dict, since another thread may be filling it.
+        self.in_use: dict[int, WithEntries] = {}
         # By sender: the position of its latest task, and what that sees of each turn before it.
         self.shared: dict[object, tuple[int, list[tuple[int, list[Entry]]]]] = {}
         self._read_by_fold: dict[int, int] = {}
@@ -188,11 +217,22 @@ class TurnTable(Mapping[str, TurnState]):
         if turn := self._unpacked.get((number, count := len(self._changes))):
             return turn
         row = self.packed.row(number, "")
-        turn = row.unpack()
-        for positions, change in self._changes[row.changes_made : count]:
-            if turn.position in positions:
-                change(turn)
+        _apply_changes(turn := row.unpack(), self._changes[row.changes_made : count])
         return self._unpacked.setdefault((number, count), turn)
+
+    def use(self, numbers: Collection[int]) -> dict[int, WithEntries]:
+        """Returns these turns' entries, and holds them in place of those that were in use."""
+        held = self.in_use
+        for number in held.keys() - numbers:
+            held.pop(number, None)
+        used = {n: self.live.get(n) or held.get(n) or self._unpack_entries(n) for n in numbers}
+        held.update(used)
+        return used
+
+    def _unpack_entries(self, number: int) -> TurnEntries:
+        row = self.packed.row(number, "")
+        _apply_changes(entries := row.unpack_entries(), self._changes[row.changes_made :])
+        return entries
 
     def outline(self, number: int) -> Outline:
         return self.live.get(number) or self.packed.row(number, self.ids[number])
@@ -210,19 +250,18 @@ class TurnTable(Mapping[str, TurnState]):
         numbers.update(n for n, turn in self.live.items() if turn.seq > seq)
         return list(map(self.outline, sorted(numbers)))
 
-    def change_entries(self, positions: range, change: Callable[[TurnState], None]) -> None:
+    def change_entries(self, positions: range, change: Change) -> None:
         """Lets the fold change many turns' entries without unpacking them. `change` is pickled."""
         count = len(self._changes)
         held = {key[0]: turn for key, turn in list(self._unpacked.items()) if key[1] == count}
         for number, turn in (held | self.live).items():
-            if turn.position in positions:
-                change(turn)
+            _apply_changes(turn, [(positions, change)])
             self._unpacked[number, count + 1] = turn
         self._changes.append((positions, change))
+        self.in_use = {}
 
     def pack(self) -> None:
         """Packs the turns that are finished, and have no proposal that waits."""
-        self.in_use = []
         for turn in list(self.live.values()):
             if not (turn.is_open or turn.pending_proposals):
                 self.packed.add(turn, len(self._changes))
@@ -240,75 +279,13 @@ class TurnTable(Mapping[str, TurnState]):
         self._unpacked[turn.number, len(self._changes)] = turn
         self._read_by_fold.pop(turn.number, None)
         del self.live[turn.number]
+        held = self.in_use.copy()
+        if turn.number in held:
+            held[turn.number] = TurnEntries.of(turn)
+        self.in_use = held
 
 
-class History(Sequence[TurnState]):
-    """The turns that have left the queue, in order."""
-
-    def __init__(self, turns: TurnTable) -> None:
-        self._numbers = array("I")
-        self._turns = turns
-
-    @overload
-    def __getitem__(self, index: int) -> TurnState: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[TurnState]: ...
-    def __getitem__(self, index: int | slice) -> TurnState | list[TurnState]:
-        if isinstance(index, slice):
-            return list(map(self._turns.at, self._numbers[index]))
-        return self._turns.at(self._numbers[index])
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    @property
-    def ids(self) -> list[str]:
-        return list(map(self._turns.ids.__getitem__, self._numbers))
-
-    def append(self, turn: TurnState) -> None:
-        turn.position = len(self)
-        self._numbers.append(turn.number)
-
-    def outlines(self, start: int = 0, stop: int | None = None) -> list[Outline]:
-        return list(map(self._turns.outline, self._numbers[start:stop]))
-
-    def flags(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Flags]]:
-        """Yields each turn's number and flags, newest first."""
-        numbers = self._numbers[start:stop][::-1]
-        return zip(numbers, map(self._turns.flags, numbers), strict=True)
-
-    def newest(
-        self, wanted: Callable[[Flags], object], start: int = 0, stop: int | None = None
-    ) -> Iterator[TurnState]:
-        """Yields the wanted turns, newest first, and unpacks no others."""
-        return (self._turns.at(number) for number, each in self.flags(start, stop) if wanted(each))
-
-
-class Proposals(Mapping[str, r.Proposed]):
-    """A thread's proposals by id, oldest first. Each is kept in its turn, and packed with it."""
-
-    def __init__(self, turns: TurnTable) -> None:
-        self.ids = Names()
-        self._turn_numbers = Keys()
-        self._turns = turns
-
-    def __getitem__(self, proposal_id: str) -> r.Proposed:
-        if (number := self._turn_numbers.get(proposal_id)) is None:
-            raise KeyError(proposal_id)
-        return self._turns.at(number).proposed[proposal_id]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.ids)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def add(self, turn: TurnState, record: r.Proposed) -> None:
-        self.ids.add(record.proposal.id)
-        self._turn_numbers[record.proposal.id] = turn.number
-        turn.proposed[record.proposal.id] = record
-        turn.view.proposals.append(record.proposal)
-
-    def compact(self) -> None:
-        self.ids.numbers.compact()
-        self._turn_numbers.compact()
+def _apply_changes(turn: WithEntries, changes: Iterable[tuple[range, Change]]) -> None:
+    for positions, change in changes:
+        if turn.position in positions:
+            change(turn)

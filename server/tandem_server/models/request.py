@@ -5,7 +5,7 @@ Ledgers hold the hash of each request, so an encoding changes only behind a new 
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import lru_cache
 from operator import attrgetter
 
 import orjson
@@ -202,11 +202,11 @@ def prepare_exchange(
     for part in exchange.parts:
         if isinstance(part, ToolCall):
             call_id, result = ids[len(results)].decode(), exchange.results[len(results)]
-            name = _legal_name(part.name)
-            arguments, native = _object_or_empty(part.arguments), part.native if own else None
-            parts.append(ToolCall(id=call_id, name=name, arguments=arguments, native=native))
+            parts.append(_prepare_call(part, call_id, own))
             text, images = _content(result.text, result.images, choice, "(no output)")
-            results[call_id] = ToolResult(text=text, is_error=result.is_error, images=images)
+            if (text, images) != (result.text, result.images):
+                result = ToolResult(text=text, is_error=result.is_error, images=images)
+            results[call_id] = result
         elif isinstance(part, Text):
             if clean(part.text).strip():
                 parts.append(part if own else Text(text=part.text))
@@ -222,6 +222,14 @@ def prepare_exchange(
     return [WireExchange(parts, results)] if parts else []
 
 
+def _prepare_call(call: ToolCall, call_id: str, own: bool) -> ToolCall:
+    name, arguments = _legal_name(call.name), _object_or_empty(call.arguments)
+    native = call.native if own else None
+    if (call_id, name, arguments, native) == (call.id, call.name, call.arguments, call.native):
+        return call
+    return ToolCall(id=call_id, name=name, arguments=arguments, native=native)
+
+
 def _made_by(exchange: Exchange, choice: ModelChoice) -> bool:
     return exchange.origin is not None and _identity(exchange.origin) == _identity(choice)
 
@@ -230,6 +238,7 @@ def _calls(exchange: Exchange) -> list[ToolCall]:
     return [part for part in exchange.parts if isinstance(part, ToolCall)]
 
 
+@lru_cache(maxsize=256)
 def _legal_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
 
@@ -246,7 +255,7 @@ def _content(
 
 def _object_or_empty(arguments: str) -> str:
     """Replaces arguments that are no JSON object, since servers refuse a request that has any."""
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(orjson.loads(arguments), dict):
-            return arguments
-    return "{}"
+    try:
+        return arguments if isinstance(orjson.loads(arguments), dict) else "{}"
+    except orjson.JSONDecodeError:
+        return "{}"

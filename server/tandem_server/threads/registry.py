@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +18,7 @@ from tandem_server.core.errors import LimitExceeded, NotFound, StorageError, Tan
 from tandem_server.core.files import storage_error
 from tandem_server.ledger import records as r
 from tandem_server.ledger.cache import StateCache
-from tandem_server.ledger.copies import Edit, copy_ledger
+from tandem_server.ledger.copies import Cut, Selection, copy_ledger
 from tandem_server.ledger.index import Index
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_end import recover
@@ -88,13 +88,12 @@ class Registry:
         self,
         source: LiveThread,
         new_id: str,
-        finished: Collection[str],
-        unfinished: Collection[str] = (),
-        edit: Edit = iter,
+        count: int | None = None,
+        cut: Cut | None = None,
         *,
         ephemeral: bool = False,
     ) -> None:
-        """Makes a new thread with these turns of another. `copy_ledger` says what `edit` does."""
+        """Makes a new thread with turns of another. `Selection.of` says which."""
         if (path := source.ledger.path) is None:
             raise TandemError("An ephemeral thread is not stored, so it cannot be forked.")
         await source.runner.settle_files()
@@ -103,8 +102,10 @@ class Registry:
             update={"id": new_id, "forked_from": source.id, "parent": None, "format": r.FORMAT}
         )
         target = None if ephemeral else self.services.home.ledger(new_id)
-        copy = partial(copy_ledger, self.cache, path, source.ledger.size, header, target)
-        self._adopt(await asyncio.to_thread(copy, finished, unfinished, edit))
+        # Nothing is awaited between these, so the selection covers every turn in those bytes.
+        size, selection = source.ledger.size, Selection.of(source.state, count, cut)
+        copy = partial(copy_ledger, self.cache, path, size, header, target, selection)
+        self._adopt(await asyncio.to_thread(copy))
 
     async def delete(self, thread: LiveThread) -> None:
         if self.live.pop(thread.id, None):
@@ -264,12 +265,13 @@ async def fork(
     """Copies finished turns into a new thread, which has the source's settings and none of its
     grants.
     """
-    ids = [turn.id for turn in source.state.history.outlines() if turn.status != "inProgress"]
-    if cut := last_turn_id or before_turn_id:
-        if cut not in source.state.turns or (last_turn_id and cut not in ids):
-            raise NotFound(f"The thread has no finished turn {cut}.")
-        ids = ids[: ids.index(cut) + bool(last_turn_id)] if cut in ids else ids
-    await registry.copy(source, new_id, ids)
+    count = None
+    if turn_id := last_turn_id or before_turn_id:
+        turn = source.state.turns.get(turn_id)
+        if turn is None or (last_turn_id and turn.status == "inProgress"):
+            raise NotFound(f"The thread has no finished turn {turn_id}.")
+        count = None if turn.position is None else turn.position + bool(last_turn_id)
+    await registry.copy(source, new_id, count)
 
 
 class ThreadQuota:

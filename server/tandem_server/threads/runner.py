@@ -26,6 +26,7 @@ from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
+from tandem_server.models.request import HistoryEncoder
 from tandem_server.policy.access import require_bindable, require_folder
 from tandem_server.threads.feature import Feature, Run, features_for
 from tandem_server.threads.live import LiveThread
@@ -66,6 +67,7 @@ class TurnRunner:
         # This turn was interrupted, and what its last command still writes counts as its work.
         self._interrupted: Turn | None = None
         self._settling = asyncio.Lock()
+        self._encoder = HistoryEncoder()
         self._runs = dict(CORE_RUNS)
         for feature in features:
             if taken := self._runs.keys() & feature.runs().keys():
@@ -135,6 +137,8 @@ class TurnRunner:
         spans = SpanRecorder(ledger, state, tracker, self._warned)
         humans = setup.parent.humans if setup.parent else thread.approvals
         turn = Turn(services, setup, ledger, state, terminals, spans, humans, publish, self._warned)
+        if not state.is_task:  # Its history goes on from that of the turn before.
+            turn.encoder = self._encoder
         if turn.traits.needs_model:
             parts = (feature.join(thread, turn) for feature in features_for(self._features, setup))
             turn.parts = [part for part in parts if part]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import shutil
 import signal
@@ -19,19 +20,22 @@ from support.ledgers import rich_thread
 from support.watching import until
 from tandem_protocol import events as ev
 from tandem_protocol.methods import threads, turns
+from tandem_protocol.turns import ChangedFile
 from tandem_sdk.testing.model import call, patch, text
 from tandem_server.core.conversation import Usage, new_id
 from tandem_server.core.errors import StorageError
+from tandem_server.core.files import is_settled
 from tandem_server.ledger import cache as cache_module
 from tandem_server.ledger import records as r
-from tandem_server.ledger.board_row import Totals, row_of
+from tandem_server.ledger.board_row import row_of
 from tandem_server.ledger.cache import MIN_BYTES, StateCache
 from tandem_server.ledger.compact import Keys
-from tandem_server.ledger.copies import copy_ledger
+from tandem_server.ledger.copies import Selection, copy_ledger
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.index import summarise, texts_after
 from tandem_server.ledger.ledger import Ledger, read_ledger
-from tandem_server.ledger.turn_table import History, PackedTurn
+from tandem_server.ledger.turn_indexes import RECENT_FILES, History, SeenFiles
+from tandem_server.ledger.turn_table import PackedTurn, TurnEntries
 
 # Between them these hold nearly every kind of record.
 FIXTURES = sorted(Path(__file__).parent.glob("*-format-*.jsonl"))
@@ -43,6 +47,8 @@ def plain(value):
     """Returns all that a state holds as plain data, so a new field is compared without a word."""
     if isinstance(value, History):
         return value.ids
+    if isinstance(value, SeenFiles):
+        return plain([value.turn_numbers, [(path, value.get(path)) for path in value.recent]])
     if isinstance(value, Keys):
         value.compact()
         return value.buckets
@@ -61,7 +67,7 @@ def plain(value):
 
 def assert_is_the_fold(state, path):
     def derived(each):
-        row = row_of(each, Totals(), False)
+        row = row_of(each, False)
         texts = list(texts_after(each, each.seq // 2))
         return plain([each, history_of(each, None), summarise(each), row, texts, each.has_files])
 
@@ -112,6 +118,8 @@ def cache(tmp_path):
 def cached(tmp_path, cache):
     """The path of a ledger whose state has been cached."""
     path = Path(shutil.copy(LEDGER_1, tmp_path / "thread.jsonl"))
+    while not is_settled(path.stat().st_ctime_ns):  # Only then does the cache trust its stamp.
+        os.sched_yield()
     assert packed(Ledger.open(path, cache))
     return path
 
@@ -147,8 +155,9 @@ async def test_any_life_of_a_thread_equals_the_plain_fold(tmp_path, cache, monke
 def forked(source, cache, target, rng):
     ids = [each.id for each in source.state.history if each.status != "inProgress"]
     ids = ids[: rng.choice([None, -1])] or ids
+    selection = Selection.of(source.state, source.state.turns[ids[-1]].position + 1)
     header = source.state.header.model_copy(update={"id": target.stem})
-    fork = copy_ledger(cache, source.path, source.size, header, target, ids)
+    fork = copy_ledger(cache, source.path, source.size, header, target, selection)
     state = fork.state
     assert state.history.ids == ids and state.settings == source.state.settings
     assert not (state.grants or state.name or state.goal or state.binding or state.archived)
@@ -159,6 +168,75 @@ def forked(source, cache, target, rng):
 def test_a_cached_thread_opens_without_parsing_a_line(cached, cache, monkeypatch):
     monkeypatch.delattr(r, "decode")
     assert len(Ledger.open(cached, cache).state.history) == 10
+
+
+def test_only_a_ledger_that_was_touched_is_checked_again(cached, cache, monkeypatch):
+    checks, has_body = [], cache_module._has_body
+    monkeypatch.setattr(
+        cache_module, "_has_body", lambda *args: checks.append(1) or has_body(*args)
+    )
+    Ledger.open(cached, cache)
+    assert not checks
+    before = cached.stat()
+    cached.write_bytes(cached.read_bytes().replace(b'"completed"', b'"failed"   '))
+    os.utime(cached, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_is_the_fold(Ledger.open(cached, cache).state, cached)
+    assert checks
+
+
+def test_a_fork_gets_the_whole_lines_of_a_source_that_was_damaged(tmp_path, cache):
+    header, *records = read_ledger(LEDGER_1).records
+    first = next(each.turn for each in records if isinstance(each, r.TurnQueued))
+    source = Ledger.create(tmp_path / "source.jsonl", header)
+    for record in (each for each in records if getattr(each, "turn", None) == first):
+        source.record(record)
+    source.record(r.Warned(turn=first, message="Spoiled."))
+    source = Ledger.open(source.path, cache)
+    size, selection = source.size, Selection.of(source.state)
+    source.path.write_bytes(source.path.read_bytes().replace(b"Spoiled", b"spoiled"))
+    source.record(r.Warned(turn=first, message="Too late."))
+    fork = copy_ledger(cache, source.path, size, header, tmp_path / "fork.jsonl", selection)
+    assert fork.state.turns[first].view.warnings == [] and not read_ledger(fork.path).damaged
+    assert_is_the_fold(fork.state, fork.path)
+
+
+def test_a_request_unpacks_only_the_entries_of_old_turns(cached, cache, monkeypatch):
+    state = Ledger.open(cached, cache).state
+    monkeypatch.delattr(PackedTurn, "unpack")
+    assert plain(history_of(state, None)) == plain(history_of(Ledger.open(cached).state, None))
+    assert any(isinstance(each, TurnEntries) for each in state.turns.in_use.values())
+
+
+def test_a_file_that_was_seen_long_ago_is_still_known(cached, cache):
+    ledger = Ledger.open(cached, cache)
+    first, second = ledger.state.history.ids[:2]
+    files = {f"/{n}": r.SeenFile(version=str(n)) for n in range(RECENT_FILES + 2)}
+    ledger.record(r.FilesSeen(turn=first, files=files))
+    ledger.record(r.FilesSeen(turn=second, files={"/1": r.SeenFile(version="1", own="new")}))
+    for seen in (ledger.state.seen_files, Ledger.open(cached, cache).state.seen_files):
+        assert (seen.get("/0"), seen.get("/1").own, seen.get("/x")) == (files["/0"], "new", None)
+        assert list(seen.recent) == [*list(files)[3:], "/1"]
+
+
+def test_the_totals_follow_a_late_count_and_an_undo(cached, cache):
+    ledger = Ledger.open(cached, cache)
+    ids = ledger.state.history.ids
+    for turn in ids:
+        ledger.record(r.FilesChanged(turn=turn, count=0, changes=[]))
+    for turn, paths in zip(ids, ("ab", "bc"), strict=False):
+        changes = [ChangedFile(path=path, kind="update", added=2, removed=1) for path in paths]
+        ledger.record(r.FilesChanged(turn=turn, count=2, changes=changes))
+        ledger.record(r.Undone(turn=turn, files=False, conversation=False))
+
+    def totals():
+        states = ledger.state, Ledger.open(cached, cache).state
+        return {(each.totals.files, each.totals.added, each.totals.removed) for each in states}
+
+    assert totals() == {(3, 8, 4)}
+    ledger.record(r.Undone(turn=ids[0], files=True, conversation=False))
+    assert totals() == {(2, 4, 2)}
+    ledger.record(r.FilesChanged(turn=ids[1], count=0, changes=[]))
+    assert totals() == {(0, 0, 0)}
 
 
 def test_an_old_turn_shows_what_became_of_its_proposal(cached, cache):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from tandem_protocol import events as ev
 from tandem_protocol.base import Empty
@@ -18,7 +18,6 @@ from tandem_server.core.authority import Principal
 from tandem_server.core.repository import find_repository, read_small
 from tandem_server.features.board.notify import Notifier
 from tandem_server.ledger.board_row import (
-    Totals,
     last_turn,
     newest_step,
     row_of,
@@ -70,7 +69,6 @@ class Tracked(Struct):
     """What the board keeps for a loaded thread."""
 
     thread: LiveThread
-    totals: Totals = field(default_factory=Totals)
     # This is None until it is next worked out, which looks through the thread's turns.
     scripted: bool | None = None
     branch: str | None = None
@@ -162,8 +160,6 @@ class BoardFeature(Feature):
                 self._unread.set(thread.id, False)
             elif not event.turn.traits.is_notice and not _is_watched(thread, attached):
                 self._unread.set(thread.id, True)
-        elif kind is ev.TurnUndone:
-            tracked.totals = Totals()
         elif kind is ev.ThreadArchived:
             self._unread.set(thread.id, False)
         elif kind is ev.ThreadDeleted:
@@ -231,7 +227,7 @@ class BoardFeature(Feature):
             return None
         if tracked.scripted is None:
             tracked.scripted = is_scripted(state)
-        row = row_of(state, tracked.totals, tracked.scripted, bool(working))
+        row = row_of(state, tracked.scripted, bool(working))
         row.branch = tracked.branch
         if working and not thread.closed:
             row.state, row.remarks = "working", []
