@@ -5,17 +5,42 @@ last such command has ended. What changes outside a span, and not by an edit, is
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
+from tandem_server.core.authority import Authority
+from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.checkpoints import Checkpoint, EditedFile, TurnFiles
 from tandem_server.ledger import records as r
 from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_state import TurnState
+from tandem_server.sandbox.caches import find_caches
 from tandem_server.sandbox.process import Process
 from tandem_server.workspace.checkpoints.coverage import with_reasons
 from tandem_server.workspace.checkpoints.tracker import Tracker
 from tandem_server.workspace.edits import EditPlan
+
+TEMP_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+
+
+def added_folders(
+    authority: Authority, boundaries: Boundaries, env: Mapping[str, str]
+) -> list[str]:
+    """Returns the writable folders outside the workspace that may hold someone's work.
+
+    That leaves out the temp folders, caches, git data and hidden paths.
+    """
+    temp = {os.path.realpath(each) for each in (*TEMP_FOLDERS, env.get("TMPDIR") or "/tmp")}
+    skipped = (authority.workspace, *find_caches(env).values())
+    return [
+        root
+        for root in sorted(authority.writable_roots)
+        if os.path.isdir(root) and not (root in temp or boundaries.hides(root))
+        if not (".git" in Path(root).parts or os.path.exists(f"{root}/CACHEDIR.TAG"))
+        if not any(map(Path(root).is_relative_to, skipped))
+    ]
 
 
 class SpanRecorder:
@@ -30,6 +55,19 @@ class SpanRecorder:
         self._awaited: Process | None = None
         self._lock = asyncio.Lock()
 
+    async def cover(self, folders: Sequence[str], boundaries: Boundaries) -> None:
+        """Has the spans cover these folders too, from now on."""
+        async with self._lock:
+            known = len(self.tracker.monitors)
+            for folder in folders:
+                # A home is full of caches, and of files that other programs write all day.
+                if not any(Path(home).is_relative_to(folder) for home in boundaries.homes):
+                    self.tracker.add(folder)
+            if self._is_open and (new := self.tracker.monitors[known:]):
+                for monitor in new:
+                    monitor.command_started()
+                self._split(await self.tracker.snapshot())
+
     async def open(self) -> None:
         """Opens a span. Call it ahead of anything but an edit tool that may change files."""
         self._in_call = True
@@ -38,8 +76,10 @@ class SpanRecorder:
                 checkpoint = await self.tracker.snapshot()
                 self._record("before", checkpoint, self._ledger.record)
                 self._is_open = True
-                self.tracker.monitor.command_started()
-                self._warn_of_gaps(checkpoint)
+                taken = (checkpoint, *(checkpoint.added or ()))
+                for monitor, each in zip(self.tracker.monitors, taken, strict=True):
+                    monitor.command_started()
+                    self._warn_of_gaps(each, monitor.gaps)
 
     def follow(self, process: Process) -> None:
         """Keeps the span open until the process and its leftovers end, or until `aclose`."""
@@ -108,9 +148,10 @@ class SpanRecorder:
                 checkpoint = await self.tracker.snapshot()
                 self._record("after", checkpoint, self._ledger.note)
                 self._is_open = False
-                self.tracker.monitor.command_ended()
-                if failure := checkpoint.uncovered.get("failed"):
-                    self._warn_once(failure)
+                for monitor in self.tracker.monitors:
+                    monitor.command_ended()
+                for each in (checkpoint, *(checkpoint.added or ())):
+                    self._warn_of_gaps(each, {})
 
     def _split(self, checkpoint: Checkpoint) -> None:
         """Ends the open span at the checkpoint, and starts the next one there."""
@@ -125,15 +166,14 @@ class SpanRecorder:
     ) -> None:
         write(r.SnapshotTaken(turn=self._turn.id, when=when, checkpoint=checkpoint))
 
-    def _warn_of_gaps(self, checkpoint: Checkpoint) -> None:
+    def _warn_of_gaps(self, checkpoint: Checkpoint, gaps: Mapping[str, dict[str, str]]) -> None:
         if failure := checkpoint.uncovered.get("failed"):
             self._warn_once(failure)
         # Each kind of gap is named once for each topmost folder, however its files come and go.
-        elif kinds := self.tracker.monitor.gaps.keys() - self._warned:
+        elif kinds := gaps.keys() - self._warned:
             self._warned |= kinds
-            gaps = self.tracker.monitor.gaps
             paths = {p: why for kind in kinds for p, why in gaps.get(kind, {}).items()}
-            named = with_reasons(paths, checkpoint.root)
+            named = with_reasons(paths, self.tracker.monitor.root)
             self._warn_once(f"Undo cannot restore what commands do to: {named}.")
 
     def _warn_once(self, message: str) -> None:

@@ -9,7 +9,7 @@ from tandem_protocol.events import Notification
 from tandem_protocol.home import Home
 from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.setup import Setup, Spending
-from tandem_server.agent.spans import SpanRecorder
+from tandem_server.agent.spans import SpanRecorder, added_folders
 from tandem_server.agent.terminals import Terminals
 from tandem_server.agent.tool import Tool, Toolbox
 from tandem_server.core.authority import Approver, Authority
@@ -71,6 +71,7 @@ class Turn:
         self.terminals = terminals
         # This takes snapshots around the commands that may write, for undo and the turn's diff.
         self.spans = spans
+        self._covered_roots: tuple[str, ...] = ()
         # This puts approvals to the people on the thread.
         self.humans = humans
         # This sends an event that has no record.
@@ -173,6 +174,11 @@ class Turn:
 
         Call it ahead of anything but an edit tool that may change files.
         """
+        if (roots := self.authority.writable_roots) != self._covered_roots:
+            boundaries = self.workspace.boundaries
+            folders = await asyncio.to_thread(added_folders, self.authority, boundaries, self.env)
+            await self.spans.cover(folders, boundaries)
+            self._covered_roots = roots
         await self.spans.open()
 
     def touch(self, file: Path) -> None:

@@ -32,6 +32,8 @@ class Checkpoint(Stored):
     # The key "failed" says why no snapshot was taken. Format 1 also has a sentence for each kind of
     # path that was left out.
     uncovered: dict[str, str] = Field(default_factory=dict)
+    # The snapshots of the turn's other writable folders, which were taken along with this one.
+    added: "tuple[Checkpoint, ...] | None" = None
 
 
 class Span(Stored):
@@ -42,6 +44,11 @@ class Span(Stored):
     after: Checkpoint | None = None
     # The number of the turn's edits that came before this span.
     edits_before: int = 0
+
+    def by_folder(self) -> "list[Span]":
+        """Returns this span, which stands for the workspace, and one for each added folder."""
+        ends = {each.root: each for each in (self.after and self.after.added) or ()}
+        return [self, *(Span(before=c, after=ends.get(c.root)) for c in self.before.added or ())]
 
 
 class EditedFile(Stored):

@@ -16,6 +16,7 @@ from tandem_protocol.methods.turns import Revert, Reverted
 from tandem_protocol.text import shorten
 from tandem_protocol.turns import Undone
 from tandem_server.agent.feature import TurnPart
+from tandem_server.agent.spans import added_folders
 from tandem_server.agent.turn import Turn
 from tandem_server.core.checkpoints import TurnFiles
 from tandem_server.core.command_kinds import git_writes
@@ -44,7 +45,7 @@ TAKEN_BACK = (
     "The person took back these turns after they were summarised. Disregard what they asked for, "
     "and all that the summary says of them:"
 )
-OTHER_FOLDERS = "Anything that commands changed in {} stays. Snapshots cover the working folder."
+OTHER_FOLDERS = "No snapshot was taken of {}, so anything that commands changed there stays."
 GIT_UNSEEN = (
     "The person undid turns that you no longer see, which ran {}. Any commit, push, staging or "
     "change of branch stayed: check `git status` and `git log` before you use git."
@@ -128,9 +129,9 @@ async def undo_turn(
             except FileError as error:  # The undo failed. There was nothing wrong with the request.
                 raise StorageError(str(error)) from error
             result = Reverted(turn_id=turn.id, **asdict(outcome))
-            roots = turn.authority.writable[1:] if turn.authority and turn.files.spans else ()
-            if others := [each for each in roots if not Path(each).is_relative_to(turn.files.root)]:
-                result.uncovered.append(OTHER_FOLDERS.format(", ".join(others)))
+            if missed := await _folders_missed(thread, caller, turn):
+                result.uncovered.append(OTHER_FOLDERS.format(", ".join(missed)))
+                result.unrestored += missed
             if names:
                 result.uncovered.append(GIT_STAYS.format(", ".join(names)))
         later = state.history.outlines((turn.position or 0) + 1)
@@ -153,6 +154,16 @@ async def undo_turn(
         return result
 
 
+async def _folders_missed(thread: LiveThread, caller: Subscriber, turn: TurnState) -> list[str]:
+    """Returns the folders that a turn's commands could write, and that no snapshot covers."""
+    if not (turn.authority and turn.authority.writable_roots and turn.spans):
+        return []
+    setup = await thread.setup_for(caller)
+    boundaries, covered = setup.workspace.boundaries, turn.spans[-1].before.added or ()
+    folders = await asyncio.to_thread(added_folders, turn.authority, boundaries, setup.env)
+    return [each for each in folders if not any(Path(each).is_relative_to(c.root) for c in covered)]
+
+
 def _reopen_goal(thread: LiveThread, undone: TurnState) -> None:
     """Pauses a goal that was met with the help of this turn. Resuming it checks it again."""
     goal = thread.state.goal
@@ -172,9 +183,10 @@ async def files_of(thread: LiveThread, caller: Subscriber, turn: TurnState) -> T
         edits = await asyncio.to_thread(as_found, turn.pending_edits)
         thread.ledger.note(r.FilesEdited(turn=turn.id, edits=edits))
     files = turn.files
-    if any(span.before.history and span.after is None for span in files.spans):
+    parts = (part for span in files.spans if span.after is None for part in span.by_folder())
+    for root in {part.before.root for part in parts if part.before.history}:
         boundaries = (await thread.setup_for(caller)).workspace.boundaries
-        await thread.services.checkpoints.recover(thread.id, files.root, boundaries)
+        await thread.services.checkpoints.recover(thread.id, root, boundaries)
     return files
 
 

@@ -5,7 +5,7 @@ import pytest
 from support.prompts import blocks, own_words
 from support.watching import git, until
 from tandem_protocol import events as ev
-from tandem_protocol.methods.threads import ThreadDelete
+from tandem_protocol.methods.threads import ThreadDelete, ThreadSettingsUpdate
 from tandem_protocol.methods.turns import DiffRead, TurnRedo, TurnUndo
 from tandem_sdk import RpcError
 from tandem_sdk.lookup import last_thread
@@ -142,16 +142,63 @@ async def test_a_turn_names_the_ignored_files_that_its_commands_destroyed(thread
     assert ".env, .env.local. Undo" in warning and "dev.db" not in warning
 
 
-async def test_undo_says_that_commands_in_an_added_folder_are_not_covered(tandem, model, tmp_path):
-    (other := tmp_path / "lib").mkdir()
-    model.queue(shell(f"touch {other}/a"))
-    await tandem.cli("exec", "--add-dir", str(other), "Go")
-    client = await tandem.client()
-    undo = TurnUndo(thread_id=await last_thread(client, str(tandem.project), scripts=True))
+@pytest.mark.parametrize("added", ["lib", "."])
+async def test_what_commands_wrote_in_an_added_folder_is_undone(tandem, model, tmp_path, added):
+    lib, app = tmp_path / "src/lib", tmp_path / "src/app"
+    for folder in (lib, app):
+        folder.mkdir(parents=True)
+    before = {"changed": "old\n", "deleted": "old\n", ".env": "A=old\n"}
+    for name, content in before.items():
+        (lib / name).write_text(content)
+    model.queue(
+        shell(f"echo 1 > own; cd {lib}; rm deleted; echo new | tee changed made; echo A=b > .env"),
+        call("write_file", path=f"{lib}/edited", content="new\n"),
+    )
+    await tandem.cli("exec", "--add-dir", str(lib.parent / added), "Go", cwd=app)
+    after, client = files(lib), await tandem.restart()
+    thread_id = await last_thread(client, str(app), scripts=True)
+    result = await client.call(TurnUndo(thread_id=thread_id, others="revert"))
 
-    (sentence,) = (await client.call(undo)).uncovered
+    assert result.applied and not (result.uncovered or result.unrestored)
+    assert (files(lib), files(app)) == (before, {})
+    diff = (await client.call(DiffRead(thread_id=thread_id, turn_id=result.turn_id))).diff
+    assert "../lib/made" in diff and ".env" not in diff
+    await client.call(TurnRedo(thread_id=thread_id, others="revert"))
+    assert (files(lib), files(app)) == (after, {"own": "1\n"})
 
-    assert str(other) in sentence
+
+async def test_a_folder_added_while_a_command_runs_is_undone_after_a_kill(
+    tandem, thread, model, tmp_path
+):
+    (lib := tmp_path / "lib").mkdir()
+    (lib / "a").write_text("old")
+    held = shell(f"printf new > {lib}/a; echo written; sleep 60").held()
+    model.queue(call("exec_command", cmd="sleep 60", yield_time_ms=1), held)
+    await thread.start_turn("Go")
+    await held.reached()
+    roots = {"sandbox_workspace_write.extra_roots": [str(lib)]}
+    await thread.client.call(ThreadSettingsUpdate(thread_id=thread.id, config=roots))
+    held.release()
+    await until(thread, ev.OutputDelta)
+    assert files(lib) == {"a": "new"}
+    await tandem.kill()
+
+    assert (await tandem.cli("undo", thread.id, "--yes")).code == 0
+    assert files(lib) == {"a": "old"}
+
+
+@pytest.mark.parametrize(("added", "code"), [("", 1), (".cache/tool", 0), ("/var/tmp", 0)])
+async def test_no_snapshot_is_taken_of_a_home_a_cache_or_temp_files(tandem, model, added, code):
+    (folder := tandem.user / added).mkdir(parents=True, exist_ok=True)
+    model.queue(shell("touch a"))
+    await tandem.cli("exec", "--add-dir", str(folder), "Go")
+    (ledger,) = tandem.home.threads.iterdir()
+
+    undone = await tandem.cli("undo", ledger.stem, "--yes")
+
+    assert undone.code == code and (str(folder) in undone.stderr) == bool(code)
+    assert len(list(tandem.home.root.glob("checkpoints/histories/*.*"))) == 1
+    assert not (tandem.project / "a").exists()
 
 
 @pytest.mark.parametrize("name", ["README.md", "{}/READ.md", "{}/edited"])
@@ -161,7 +208,7 @@ async def test_a_file_to_keep_that_undo_would_not_keep_is_refused(thread, model,
     before, request = files(project), TurnUndo(thread_id=thread.id, others="revert")
 
     request.keep = [name.format(project)]
-    with pytest.raises(RpcError, match="is none of the `others`"):
+    with pytest.raises(RpcError, match="cannot be kept"):
         await thread.client.call(request)
     assert files(project) == before
 

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tandem_protocol.turns import ChangedFile
+from tandem_server.core.boundaries import is_secret_path
 from tandem_server.core.checkpoints import EditedFile, FileEntry, Span, TurnFiles
 from tandem_server.workspace.checkpoints.coverage import LITTER, format_paths, with_reasons
 from tandem_server.workspace.checkpoints.history import (
@@ -164,11 +165,26 @@ def _steps(
         yield from map(_of_edit, files.edits[done : span.edits_before])
         done = span.edits_before
         steps = list(_of_span(store, span, result, for_undo))
+        steps += _of_added_folders(store, span, result, for_undo) if span.before.added else ()
         ends = span.before, span.after
         if any(map(_changes_a_file, steps)) or not all(each and each.history for each in ends):
             result.spans.append(index)
         yield from steps
     yield from map(_of_edit, files.edits[done:])
+
+
+def _of_added_folders(
+    store: Store, span: Span, result: TurnChanges, for_undo: bool
+) -> Iterator[PathChange]:
+    """Yields what commands changed in the other writable folders, which may hold the workspace.
+
+    Nobody has surveyed their secret files for values to mask, so only undo learns of those.
+    """
+    for earlier, each in enumerate((parts := span.by_folder())[1:], 1):
+        for step in _of_span(store, each, result, for_undo):
+            is_known = any(step.path.is_relative_to(part.before.root) for part in parts[:earlier])
+            if not is_known and (for_undo or not is_secret_path(str(step.path))):
+                yield step
 
 
 def _changes_a_file(step: PathChange) -> bool:

@@ -87,6 +87,8 @@ class Checkpoints:
         """Ends the tracking. If the store is past its limit, older turns expire in a while."""
         since_s = min(each.started_s for each in self._trackers) - CLOCK_TICK_S
         try:
+            for each in tracker.added:
+                await self.release(each)
             await tracker.aclose()
         finally:
             self._trackers.remove(tracker)
@@ -268,6 +270,17 @@ class Tracker:
         self._ranges: dict[str, tuple[int, int]] = {}
         self._has_bounds = False
         self._timer = asyncio.get_running_loop().call_later(HEAD_START_S, self._start_early)
+        # The trackers of the turn's other writable folders.
+        self.added: list[Tracker] = []
+
+    @property
+    def monitors(self) -> list[Monitor]:
+        return [self.monitor, *(each.monitor for each in self.added)]
+
+    def add(self, root: str) -> None:
+        """Has later snapshots cover another folder, unless they do already."""
+        if not any(Path(root).is_relative_to(each.root) for each in self.monitors):
+            self.added.append(self._checkpoints.track(self._thread_id, root, self._boundaries))
 
     def warm_up(self) -> asyncio.Future[Checkpoint]:
         """Scans the workspace now, so that the next snapshot has little left to do."""
@@ -286,6 +299,9 @@ class Tracker:
             checkpoint = await asyncio.shield(self._checkpoints.scan(self.monitor, self._keep))
         if history := checkpoint.history:
             self._ranges[history] = self._ranges[history][0], checkpoint.offset
+        if self.added:
+            added = [await each.snapshot() for each in self.added]
+            return checkpoint.model_copy(update={"added": tuple(added)})
         return checkpoint
 
     async def commit(
