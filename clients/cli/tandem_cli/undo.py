@@ -1,6 +1,7 @@
 """`tandem undo` takes back a turn, or redoes it."""
 
 import os
+from pathlib import Path
 
 import click
 
@@ -23,6 +24,12 @@ from tandem_sdk.terminal import can_ask, note, say
 @click.option("--conversation-only", is_flag=True, help="Leave the files as they are.")
 @click.option("-y", "--yes", is_flag=True, help="Include the files that commands changed.")
 @click.option("--edits-only", is_flag=True, help="Leave the files that commands changed.")
+@click.option(
+    "--keep",
+    multiple=True,
+    type=click.Path(readable=False),
+    help="Leave this one of those files. May be repeated.",
+)
 @click.option("--skip-conflicts", is_flag=True, help="Go on, and leave files changed since.")
 @click.option("--dry-run", is_flag=True, help="List the files, and change nothing.")
 def undo(
@@ -33,6 +40,7 @@ def undo(
     conversation_only: bool,
     yes: bool,
     edits_only: bool,
+    keep: tuple[str, ...],
     skip_conflicts: bool,
     dry_run: bool,
 ) -> None:
@@ -52,6 +60,8 @@ def undo(
         files=not conversation_only,
         conversation=not files_only,
         others="keep" if edits_only else "revert" if yes else "ask",
+        # A link is kept as itself, so only its folder is resolved.
+        keep=[str(path.parent.resolve() / path.name) for path in map(Path, keep)],
         skip_conflicts=skip_conflicts,
         dry_run=dry_run,
     )
@@ -60,9 +70,8 @@ def undo(
     if dry_run:
         say(f"Nothing was changed. This is for turn {result.turn_id}.")
         return
-    if not result.applied and request.others == "ask" and (skip_conflicts or not result.conflicts):
+    if not result.applied and _ask(request, result):
         request.turn_id = result.turn_id
-        request.others = "revert" if _confirm_others() else "keep"
         result = _send(request=request)
     if not result.applied:
         raise click.ClickException(
@@ -70,9 +79,7 @@ def undo(
             "Add --skip-conflicts to leave those as they are and go on with the rest."
         )
     if result.unrestored:
-        paths = "".join(
-            f"\n  {short_path(path, os.getcwd(), tilde=False)}" for path in result.unrestored
-        )
+        paths = "".join(f"\n  {_shown(path)}" for path in result.unrestored)
         raise click.ClickException(
             f"Turn {result.turn_id} was {'redone' if redo else 'undone'} only in part. "
             f"Could not restore:{paths}"
@@ -80,6 +87,8 @@ def undo(
     half = "files" if files_only else "conversation" if conversation_only else ""
     prompt = _prompt_of(thread_id=request.thread_id, turn_id=result.turn_id)
     done = f"{'Redid' if redo else 'Undid'} turn {result.turn_id}{half and f' (its {half} only)'}"
+    left = result.conflicts or request.keep or (request.others == "keep" and result.others)
+    done += ", except as listed above" if left or result.uncovered else ""
     say(f"{done}: {prompt}" if prompt else f"{done}.")
     if not redo:
         say(f"To put it back: tandem undo {request.thread_id} --redo --turn {result.turn_id}")
@@ -118,28 +127,62 @@ async def _send(client: Client, request: TurnUndo | TurnRedo) -> Reverted:
     return await client.call(request)
 
 
-def _confirm_others() -> bool:
+def _ask(request: TurnUndo | TurnRedo, result: Reverted) -> bool:
+    """Puts the person's choices into a request that stopped. Returns False if they give up."""
+    if result.conflicts and not request.skip_conflicts:
+        question = "Leave the files that have changed since, and go on with the rest?"
+        if not (can_ask() and click.confirm(question, err=True)):
+            return False
+        request.skip_conflicts = True
+    if request.others != "ask":
+        return True
+    request.others = "revert"
+    if not (paths := _open_to_choice(request, result)):
+        request.others = "keep"  # Nobody has seen any file that joins them meanwhile.
+        return True
     if not can_ask():
         raise click.ClickException(
             "Nothing was changed. Add --yes to include the files that changed while its commands "
-            "ran, or --edits-only to leave them."
+            "ran, with --keep FILE for any to leave, or --edits-only to leave them all."
         )
-    question = "Include the files that changed while its commands ran? (Ctrl-C changes nothing)"
-    return click.confirm(question, default=None, err=True)
+    answer = click.prompt(
+        "Include the files that changed while its commands ran? (c chooses file by file, and "
+        "Ctrl-C changes nothing) [y/n/c]",
+        type=click.Choice(["y", "n", "c", "yes", "no"], case_sensitive=False),
+        show_choices=False,
+        err=True,
+    )[0]
+    if answer == "n":
+        request.others = "keep"
+    elif answer == "c":
+        for path in paths:
+            if not click.confirm(f"Include {_shown(path)}?", default=None, err=True):
+                request.keep.append(path)
+    return True
+
+
+def _open_to_choice(request: TurnUndo | TurnRedo, result: Reverted) -> list[str]:
+    settled = {*result.conflicts, *request.keep}
+    return [path for path in result.others if path not in settled]
+
+
+def _shown(path: str) -> str:
+    return short_path(path, os.getcwd(), tilde=False)
 
 
 def _list_files(result: Reverted, request: TurnUndo | TurnRedo) -> None:
     kept = " (left as they are)" if request.others == "keep" else ""
     groups = {
         "Edited by the turn": result.edited,
-        f"Changed while its commands ran{kept}": result.others,
+        f"Changed while its commands ran{kept}": _open_to_choice(request, result),
+        "Kept": request.keep,
         "Also changed by someone else, or later (left as they are)": result.conflicts,
     }
     for title, paths in groups.items():
         if paths:
             say(f"{title}:")
         for path in paths:
-            say(f"  {short_path(path, os.getcwd(), tilde=False)}")
+            say(f"  {_shown(path)}")
     if request.files and not (any(groups.values()) or result.unrestored):
         say("No changed files are on record for this turn. Ignored folders are not covered.")
     for sentence in result.uncovered:

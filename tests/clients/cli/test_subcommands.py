@@ -104,7 +104,7 @@ async def test_undo_asks_about_commands_and_spares_later_work(
     assert "--yes" in unconfirmed.stderr
 
     child = await tandem.spawn("undo", thread.id, **terminal.streams)
-    await terminal.until("[y/n]")
+    await terminal.until("[y/n/c]")
     terminal.type("y\n")
     assert (await child.wait(), contents()) == (0, before)
     await run("undo", thread.id, "--redo", "--yes")
@@ -120,3 +120,22 @@ async def test_undo_asks_about_commands_and_spares_later_work(
     await run("undo", thread.id, "--conversation-only")
     await thread.run("Last")
     assert model.requests[-1].count("And now?") == 0
+
+
+async def test_undo_leaves_the_files_that_are_chosen(run, tandem, thread, model, project, terminal):
+    def made():
+        return "".join(name for name in "abc" if (project / name).exists())
+
+    model.queue(shell("touch a b c"))
+    await thread.run("Go")
+    assert "cannot be kept" in (await run("undo", thread.id, "-y", "--keep", "x", code=2)).stderr
+    said = (await run("undo", thread.id, "--yes", "--keep", "./b")).stdout
+    assert made() == "b" and "Kept:\n  b\n" in said and "except as listed above" in said
+    await run("undo", thread.id, "--redo", "--yes")
+
+    (project / "a").write_text("mine")
+    child = await tandem.spawn("undo", thread.id, **terminal.streams)
+    for question, answer in {"the rest?": "y", "[y/n/c]": "c", " b?": "y", " c?": "n"}.items():
+        await terminal.until(question)
+        terminal.type(f"{answer}\n")
+    assert (await child.wait(), made()) == (0, "ac")

@@ -156,8 +156,8 @@ class Restoration:
         by_commands = (printable(str(change.path)) for change in changes if not change.edited)
         if unknown := set(keep).difference(by_commands):
             raise TandemError(
-                f"Nothing was changed, since {min(unknown)[:200]!r} in `keep` is none of the "
-                "`others`. Give each path as a dry run lists it."
+                f"Nothing was changed, since {min(unknown)[:200]!r} cannot be kept: it did not "
+                "change while the turn's commands ran. Give each path as a dry run lists it."
             )
         aliases = _aliases(changes)
         self._now = cache(
