@@ -80,7 +80,14 @@ def apply(name: str, markers: bool) -> None:
 
     If there are conflicts, it shows them and exits 1. Without --markers it then changes nothing.
     """
-    name, result = _by_start(name, lambda name: call(m.WorktreeApply(name=name, markers=markers)))
+
+    def act(full: str) -> m.WorktreeApplied:
+        if full != name:
+            advice = f"There is no worktree {name!r}. Did you mean `tandem worktree apply {full}`?"
+            confirm(f"There is no worktree {name!r}. Apply {full}?", False, advice)
+        return call(m.WorktreeApply(name=full, markers=markers))
+
+    name, result = _by_start(name, act)
     _warn_of_skipped(result.skipped)
     if not result.applied:
         _show_conflicts(result)

@@ -121,18 +121,19 @@ async def test_conflicts_are_shown_and_can_be_written_between_markers(run, human
         write(top / "binary", f"\0{side}")
     write(Path(made.path, "README.md"), "Theirs.\n")
 
-    stopped = (await run("worktree", "apply", "side", "--markers", code=1)).stderr
+    assert "apply side-1a2b`?" in (await run("worktree", "apply", "side", code=2)).stderr
+    stopped = (await run("worktree", "apply", "side-1a2b", "--markers", code=1)).stderr
     assert "cannot show the conflict in binary," in stopped
     (project / "binary").unlink()
-    shown = (await run("worktree", "apply", "side", code=1)).stderr
+    shown = (await run("worktree", "apply", "side-1a2b", code=1)).stderr
     assert "4  Theirs." in shown and "apply side-1a2b --markers" in shown and "hunter2" not in shown
     assert (project / "new").read_text() == "same\nmine\n"
 
-    await run("worktree", "apply", "side", "--markers", code=1)
+    await run("worktree", "apply", "side-1a2b", "--markers", code=1)
     marked = "same\n<<<<<<< yours\nmine\n=======\ntheirs\n>>>>>>> side-1a2b\n"
     assert (project / "new").read_text() == marked and (project / "binary").exists()
     write(project / "new", "resolved\n")
-    assert "nothing to apply" in (await run("worktree", "apply", "side")).stdout
+    assert "nothing to apply" in (await run("worktree", "apply", "side-1a2b")).stdout
 
 
 async def test_a_worktrees_thread_is_found_from_the_origin_by_that_name(run, tandem, model):
