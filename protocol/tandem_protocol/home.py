@@ -129,5 +129,13 @@ class Home:
         return self.root / "index.sqlite"
 
     @property
+    def worktrees(self) -> Path:
+        """Returns the folder with a folder of records for each worktree, by its name."""
+        return self.root / "worktrees"
+
+    def worktree_names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.worktrees.glob("*/worktree.json"))
+
+    @property
     def skills(self) -> Path:
         return self.root / "skills"

@@ -27,6 +27,7 @@ from tandem_protocol.secrets import redact
 from tandem_protocol.vocabulary import HISTORIES, History
 from tandem_sdk.display import visible
 from tandem_sdk.errors import SdkError
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.terminal import say
 
 FILE = click.Path(path_type=Path, readable=False)
@@ -107,7 +108,13 @@ def bridge() -> None:
 
 
 @bridge.command()
-@click.option("--thread", required=True, metavar="ID", help="The thread to bind: its id or name.")
+@click.option(
+    "--thread",
+    required=True,
+    metavar="ID",
+    shell_complete=complete_thread,
+    help="The thread to bind: its id or name.",
+)
 @click.option("--allow", multiple=True, metavar="ALIAS", help="Take tasks from this node.")
 @click.option("--allow-all", is_flag=True, help="Take tasks from every node.")
 @click.option(

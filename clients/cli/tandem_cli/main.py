@@ -258,7 +258,7 @@ def main() -> None:
 @click.argument("shell", type=click.Choice(("bash", "zsh", "fish"), case_sensitive=False))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print the script that completes commands and flags. Load it when the shell starts:
+    """Print the script that completes commands, flags and names. Load it when the shell starts:
 
     \b
     eval "$(tandem completion bash)"    # in ~/.bashrc

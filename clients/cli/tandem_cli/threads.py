@@ -18,14 +18,14 @@ from tandem_protocol.methods.threads import (
 from tandem_protocol.text import shorten
 from tandem_protocol.threads import Thread
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
-from tandem_sdk import Client
+from tandem_sdk import Client, RpcError
 from tandem_sdk.display import one_line, thread_title, undone_halves
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import (
     default_thread,
     find_thread,
     last_thread,
     list_threads,
-    require_free_name,
     worktrees_of,
 )
 from tandem_sdk.terminal import confirm, note, say, say_json
@@ -42,7 +42,9 @@ def _or_last(ctx: click.Context, _: click.Parameter, wanted: str | None) -> str 
     return default_thread(archived=ctx.command.name == "unarchive")
 
 
-thread_argument = click.argument("wanted", metavar="[THREAD]", required=False, callback=_or_last)
+thread_argument = click.argument(
+    "wanted", metavar="[THREAD]", required=False, callback=_or_last, shell_complete=complete_thread
+)
 
 
 def _name(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
@@ -140,7 +142,7 @@ def _table(found: list[Thread]) -> None:
 
 
 @threads.command("name")
-@click.argument("wanted", metavar="[THREAD]", nargs=-1)
+@click.argument("wanted", metavar="[THREAD]", nargs=-1, shell_complete=complete_thread)
 @click.argument("name", callback=_name)
 @with_owner
 async def name_thread(client: Client, wanted: tuple[str, ...], name: str) -> None:
@@ -148,7 +150,6 @@ async def name_thread(client: Client, wanted: tuple[str, ...], name: str) -> Non
     if len(wanted) > 1:
         raise click.UsageError("Put quotes around a NAME of several words.")
     thread_id = await (find_thread(client, *wanted) if wanted else last_thread(client, os.getcwd()))
-    await require_free_name(client, name, thread_id)
     await client.call(ThreadNameSet(thread_id=thread_id, name=name))
     say(f"Named {thread_id}: {one_line(name)}")
 
@@ -181,11 +182,13 @@ async def unarchive(client: Client, wanted: str) -> None:
 async def fork(client: Client, wanted: str, turn: str | None, name: str | None) -> None:
     """Copy THREAD's conversation into a new thread, and print its id."""
     thread_id = await find_thread(client, wanted)
-    if name:
-        await require_free_name(client, name)
     copy = await client.fork_thread(thread_id, last_turn_id=turn, exclude_turns=True)
     if name:
-        await client.call(ThreadNameSet(thread_id=copy.id, name=name))
+        try:
+            await client.call(ThreadNameSet(thread_id=copy.id, name=name))
+        except RpcError:
+            await client.call(ThreadDelete(thread_id=copy.id))
+            raise
     say(copy.id)
 
 
@@ -203,7 +206,7 @@ async def turns(client: Client, wanted: str) -> None:
 
 
 @threads.command()
-@click.argument("wanted", metavar="[THREAD]", required=False)
+@click.argument("wanted", metavar="[THREAD]", required=False, shell_complete=complete_thread)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask. THREAD must then be given.")
 def delete(wanted: str | None, yes: bool) -> None:
     """Delete THREAD for good. The project's files stay as they are."""

@@ -12,12 +12,13 @@ from tandem_protocol.methods.turns import Reverted, TurnRedo, TurnUndo
 from tandem_protocol.text import shorten
 from tandem_sdk import Client
 from tandem_sdk.display import one_line, short_path
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import find_thread, last_thread
 from tandem_sdk.terminal import can_ask, note, say
 
 
 @click.command()
-@click.argument("thread", required=False)
+@click.argument("thread", required=False, shell_complete=complete_thread)
 @click.option("--turn", metavar="ID", help="By default the newest that it applies to.")
 @click.option("--redo", is_flag=True, help="Put back a turn that was undone.")
 @click.option("--files-only", is_flag=True, help="Leave the conversation as it is.")

@@ -12,6 +12,7 @@ from tandem_protocol.methods import worktrees as m
 from tandem_protocol.text import first_few, shorten
 from tandem_sdk import RpcError
 from tandem_sdk.display import counted, one_line
+from tandem_sdk.flags import complete_worktree
 from tandem_sdk.terminal import DIFF_COLOURS, confirm, note, say, say_exactly, say_json, warn
 
 SHOWN_ROWS = 20
@@ -58,7 +59,7 @@ def _summary(status: m.WorktreeStatus) -> str:
 
 
 @worktree.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_worktree)
 def diff(name: str) -> None:
     """Show all that changed in the worktree: committed, uncommitted and untracked."""
     _, found = _by_start(name, lambda name: call(m.WorktreeDiff(name=name)))
@@ -73,7 +74,7 @@ def diff(name: str) -> None:
 
 
 @worktree.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_worktree)
 @click.option("--markers", is_flag=True, help="Write conflicts into the files, as git does.")
 def apply(name: str, markers: bool) -> None:
     """Merge the worktree's work into the checkout that it came from, as uncommitted changes.
@@ -128,7 +129,7 @@ def _by_start(name: str, action: Callable[[str], T]) -> tuple[str, T]:
 
 
 @worktree.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_worktree)
 @click.option("-y", "--yes", is_flag=True, help="Drop unapplied work without asking.")
 def remove(name: str, yes: bool) -> None:
     """Remove the worktree and its branch. If that would drop work, it asks first."""

@@ -1,14 +1,44 @@
-"""Defines the flags by which a command line picks a folder, a model and permissions."""
+"""Defines the flags by which a command line picks a folder, a model, permissions and a thread."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from functools import wraps
 from typing import Any
 
 import click
 
+from tandem_protocol.home import Home
 from tandem_protocol.vocabulary import APPROVAL_POLICIES, SANDBOX_MODES
+
+
+def complete_thread(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """Offers the names of threads and worktrees, and ids once one is begun. It needs no daemon."""
+    import sqlite3  # Only completion needs it.
+
+    if param.nargs == -1 and ctx.params.get(param.name or ""):
+        return []  # Only the first of these words is a thread.
+    home = Home.from_env(os.environ)
+    words = [*home.worktree_names(), *(home.ledger_sizes() if typed else ())]
+    address = f"{home.index.as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, timeout=0, uri=True)) as index:
+        words += (name for (name,) in index.execute("SELECT name FROM threads WHERE name != ''"))
+    return _completions(words, typed)
+
+
+def complete_worktree(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    return _completions(Home.from_env(os.environ).worktree_names(), typed)
+
+
+def _completions(words: Iterable[str], typed: str) -> list[str]:
+    fits = sorted(
+        {w for w in words if w.casefold().startswith(typed.casefold()) and w.isprintable()}
+    )
+    if os.environ.get("_TANDEM_COMPLETE") == "bash_complete":  # The other shells quote a word.
+        return [re.sub(r"[^\w.-]", r"\\\g<0>", word) for word in fits]
+    return fits
 
 
 def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:

@@ -70,18 +70,6 @@ async def find_thread(client: Client, wanted: str) -> str:
     )
 
 
-async def require_free_name(client: Client, name: str, thread_id: str | None = None) -> None:
-    """Raises RpcError if a thread other than this one has the name, which would then find two."""
-    key = " ".join(name.split()).casefold()
-    for archived in (False, True):
-        async for thread in list_threads(client, archived=archived):
-            if thread.id != thread_id and thread.name and thread.name.casefold() == key:
-                raise RpcError(
-                    ErrorCode.INVALID_PARAMS,
-                    f"Thread {thread.id} already has that name. Rename it, or choose another.",
-                )
-
-
 async def worktrees_of(client: Client, cwd: str) -> list[WorktreeInfo]:
     """Returns the worktrees made from the folder's checkout, or none if the client may not ask."""
     with suppress(RpcError):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tandem_sdk import local
-from tandem_sdk.flags import image_option, with_choices, with_worktree
+from tandem_sdk.flags import complete_thread, image_option, with_choices, with_worktree
 
 TUNING = {
     **local.NO_PYDANTIC_PLUGINS,
@@ -31,6 +31,7 @@ trust_option = click.option(
     is_flag=False,
     flag_value="",
     metavar="[THREAD]",
+    shell_complete=complete_thread,
     help="Go on with this thread, or pick one.",
 )
 @image_option
@@ -51,7 +52,7 @@ def start(
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[THREAD] [PROMPT]")
+@click.argument("words", nargs=-1, metavar="[THREAD] [PROMPT]", shell_complete=complete_thread)
 @click.option("--last", is_flag=True, help="Your last thread in this folder, never a script's.")
 @image_option
 @trust_option

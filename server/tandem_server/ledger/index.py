@@ -231,6 +231,16 @@ class Index:
 
         return list(map(BoardRow.model_validate_json, (await self._using(work)).values()))
 
+    async def names(self) -> dict[str, str]:
+        """Returns the name of each thread that has one, archived or not, by its id."""
+
+        async def work(db: aiosqlite.Connection) -> dict[str, str]:
+            await self._catch_up(db)
+            rows = await db.execute_fetchall("SELECT id, name FROM threads WHERE name != ''")
+            return {row[0]: row[1] for row in rows}
+
+        return await self._using(work)
+
     async def titles(self, folders: Sequence[str]) -> dict[str, str]:
         """Returns the title of each folder's newest thread, which may be a subagent's."""
 

@@ -8,11 +8,14 @@ import subprocess
 import pytest
 
 from support.installation import TANDEM
+from tandem_protocol.methods.threads import ThreadNameSet
+from tandem_protocol.methods.worktrees import WorktreeCreate
 
 LINES = {
     "tandem workt": "tandem worktree",
     "tandem -m big mcp ena": "mcp enable",
     "tandem exec --sandbox rea": "--sandbox read-only",
+    "tandem undo --ke": "--keep",
     "tandem --ask": "--ask-for-approval",
 }
 # How each is started, and set up.
@@ -61,6 +64,27 @@ def test_fish_offers_commands_flags_and_values(env, tmp_path):
 
     offered = [line.partition("\t")[0] for line in done.stdout.splitlines()]
     assert (offered, done.stderr) == ([each.split()[-1] for each in LINES.values()], "")
+
+
+async def test_names_are_completed_with_and_without_a_daemon(tandem, human, thread, project):
+    async def offered(line, shell="bash"):
+        asked = {"COMP_WORDS": f"tandem {line}", "COMP_CWORD": str(line.count(" ") + 1)}
+        done = await tandem.cli(env=asked | {"_TANDEM_COMPLETE": f"{shell}_complete"})
+        return done.stdout.replace("plain,", "").strip().splitlines()
+
+    await human.call(ThreadNameSet(thread_id=thread.id, name="Zoo $(fee)"))
+    await human.call(WorktreeCreate(cwd=str(project), name="zebra"))
+    both = [r"Zoo\ \$\(fee\)", "zebra"]
+    assert await offered("undo z") == both
+    await human.stop_daemon()
+
+    for command in ("resume", "-r", "trace", "threads fork", "threads name", "exec --thread"):
+        assert await offered(f"{command} z") == both, command
+    assert await offered(f"threads delete {thread.id[:4]}") == [thread.id]
+    assert await offered("worktree apply z") == ["zebra"]
+    assert await offered("resume zebra z") == []
+    assert "Zoo $(fee)" in await offered("undo zo", "zsh")
+    assert not tandem.daemon()
 
 
 @pytest.mark.parametrize("words", ["tandem blame RE", "tandem eval RE"])

@@ -1,5 +1,7 @@
 """Finding, forking and keeping threads, and what runs in them."""
 
+import asyncio
+
 import pytest
 
 from support.installation import ended
@@ -16,7 +18,7 @@ from tandem_protocol.methods.turns import (
     ThreadCompact,
     TurnEdit,
 )
-from tandem_sdk import RpcError
+from tandem_sdk import Client, RpcError
 from tandem_sdk.testing.model import call, calls, shell, text
 
 
@@ -169,3 +171,20 @@ async def test_a_person_runs_the_queue_processes_commands_and_reviews(tandem, th
     assert "Exit code 3" in blocks(request, "shell")[0]
     assert own_words(request) == ["Serve", "Final"]
     assert (await thread.run("Mend it")).authority.sandbox == "workspace-write"
+
+
+async def test_no_two_threads_get_one_name(tandem, human, project):
+    one, other, third = [await human.start_thread(project) for _ in range(3)]
+    named = (human.call(m.ThreadNameSet(thread_id=each.id, name="Fees")) for each in (one, other))
+    first, second = await asyncio.gather(*named, return_exceptions=True)
+    assert isinstance(first, RpcError) != isinstance(second, RpcError)
+
+    human = await tandem.restart()
+    refused = await tandem.cli("threads", "fork", third.id, "--name", " FEES")
+    assert refused.code == 2 and "already has that name" in refused.stderr
+    assert len(list(tandem.home.threads.iterdir())) == 3
+
+    async with Client("codex-tui", role="human", env=tandem.env) as codex:
+        for _ in range(2):
+            await codex.call(m.ThreadNameSet(thread_id=third.id, name="Fees"))
+    assert (await human.call(m.ThreadRead(thread_id=third.id))).thread.name == "Fees (2)"

@@ -17,6 +17,7 @@ from tandem_cli.eval.suite import EVERYTHING, BadInput, load_suite
 from tandem_cli.owner import owner
 from tandem_protocol.methods.blame import ExportedTurn, TurnExport
 from tandem_sdk.display import counted, one_line
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import find_thread, last_thread
 from tandem_sdk.terminal import note, say
 from tandem_sdk.testing.rig import Rig, with_hidden_paths
@@ -30,7 +31,12 @@ JUDGE = re.compile(r"(?<![a-z])(check(s|er)?|verify|validate|grader?|smoke)(?![a
 
 @click.command()
 @click.argument("suite", type=click.Path(file_okay=False, resolve_path=True, path_type=Path))
-@click.option("--thread", metavar="THREAD", help="By default, this folder's newest thread.")
+@click.option(
+    "--thread",
+    metavar="THREAD",
+    shell_complete=complete_thread,
+    help="By default, this folder's newest thread.",
+)
 @click.option("--turn", metavar="ID", help="By default, the newest turn that changed files.")
 @click.option("--check", required=True, metavar="COMMAND", help="It must exit with 0 once solved.")
 @click.option("--name", help="The task's folder. By default it comes from the prompt.")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tandem_sdk import local
-from tandem_sdk.flags import image_option, with_choices, with_worktree
+from tandem_sdk.flags import complete_thread, image_option, with_choices, with_worktree
 
 MAX_CHECK_CHARS = 10_000
 BUDGETS = {
@@ -25,7 +25,12 @@ BUDGETS = {
 @click.option("--json", "as_json", is_flag=True, help="Print events, one JSON object a line.")
 @with_choices
 @click.option("--trust", is_flag=True, help="Trust the project's files, for this run.")
-@click.option("--thread", metavar="ID", help="Continue this thread: an id, its start, or a name.")
+@click.option(
+    "--thread",
+    metavar="ID",
+    shell_complete=complete_thread,
+    help="Continue this thread: an id, its start, or a name.",
+)
 @click.option("--last", is_flag=True, help="Continue this folder's newest thread, whoever ran it.")
 @click.option("--ephemeral", is_flag=True, help="Leave no thread or process behind.")
 @image_option

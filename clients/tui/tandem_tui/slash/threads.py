@@ -5,7 +5,7 @@ from tandem_protocol.methods.turns import SideQuestion, ThreadCompact
 from tandem_protocol.vocabulary import MAX_NAME_CHARS
 from tandem_sdk import SdkError
 from tandem_sdk.display import one_line
-from tandem_sdk.lookup import find_thread, require_free_name
+from tandem_sdk.lookup import find_thread
 from tandem_tui.dialogs import Pager, enter_text, pick, pick_turn
 from tandem_tui.first_run import ask_about_trust
 from tandem_tui.session import RECENT_TURNS, OutgoingMessage, Session
@@ -56,7 +56,6 @@ async def rename(session: Session, name: str) -> None:
     if len(name) > MAX_NAME_CHARS:
         raise SdkError(f"A name has at most {MAX_NAME_CHARS} characters.")
     if chosen := name or await enter_text(session, "Name this thread", max_length=MAX_NAME_CHARS):
-        await require_free_name(session.client, chosen, session.thread.id)
         await session.client.call(ThreadNameSet(thread_id=session.thread.id, name=chosen))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from tandem_sdk.display import counted
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say
 from tandem_server.commands import bridge_demo
@@ -30,7 +31,7 @@ Next, with a real model:
 
 
 @click.command("replay")
-@click.argument("thread", required=False)
+@click.argument("thread", required=False, shell_complete=complete_thread)
 @click.option(
     "--files",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say, say_json, warn
 from tandem_server.commands.trace.atif import trajectory
@@ -26,7 +27,7 @@ def _locate(wanted: str) -> tuple[Path, str | None]:
 
 
 @click.command()
-@click.argument("thread", required=False)
+@click.argument("thread", required=False, shell_complete=complete_thread)
 @click.option(
     "--step", type=click.IntRange(1), metavar="N", help="Print that request's body, as it was sent."
 )

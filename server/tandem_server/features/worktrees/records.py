@@ -76,7 +76,7 @@ class Records:
     """
 
     def __init__(self, home: Home) -> None:
-        self._root = home.root / "worktrees"
+        self._root, self.names = home.worktrees, home.worktree_names
 
     def folder(self, name: str) -> Path:
         return self._root / name
@@ -93,9 +93,6 @@ class Records:
         except OSError as error:
             raise storage_error(self.folder(name), error) from error
         return True
-
-    def names(self) -> list[str]:
-        return sorted(path.parent.name for path in self._root.glob("*/worktree.json"))
 
     def load(self, name: str) -> Worktree:
         path = self.folder(name) / "worktree.json"
