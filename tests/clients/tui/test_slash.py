@@ -277,3 +277,9 @@ async def test_enter_reviews_against_the_main_branch_or_the_last_commit(tui, mod
             ui.press("enter")
             await ui.ended(number)
             assert model.requests[-1].count(f"{told}`") == 1
+        git(project, "branch", "release/2")
+        ui.send("/review")
+        await ui.choose("Review, read-only", "another")
+        await ui.choose("The base branch", "release/2")
+        await ui.ended(3)
+        assert model.requests[-1].count("--merge-base release/2`") == 1

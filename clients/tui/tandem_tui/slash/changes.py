@@ -1,5 +1,6 @@
 """Commands about changes to the project: plan, see, review and take them back."""
 
+import asyncio
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from tandem_protocol.turns import Turn
 from tandem_sdk import SdkError
 from tandem_sdk.display import counted
 from tandem_sdk.rewind import rewind, undoable
+from tandem_tui.branch import other_branches
 from tandem_tui.dialogs import enter_text, pick, pick_turn
 from tandem_tui.diff_review import DiffReview
 from tandem_tui.session import OutgoingMessage, Session
@@ -257,13 +259,23 @@ async def review(session: Session, instructions: str) -> None:
             return
         target = picked
         if target.type == "baseBranch":
-            target.branch = await enter_text(session, "The base branch", "the main branch")
+            target.branch = await _pick_base(session)
         elif target.type == "commit":
             sha = await enter_text(session, "The commit", "HEAD")
             target.sha = "HEAD" if sha == "" else sha
         if target.type != "uncommittedChanges" and target.branch is None and target.sha is None:
             return
     await session.client.call(ReviewStart(thread_id=session.thread.id, target=target))
+
+
+async def _pick_base(session: Session) -> str | None:
+    """Returns the base of a review. The daemon takes "" for the main branch."""
+    names = await asyncio.to_thread(other_branches, session.cwd)
+    entries = [Entry([""], "The main branch"), *(Entry([name], name) for name in names)]
+    picked = await pick(session, "The base branch", [*entries, Entry([], "A tag or commit…")])
+    if picked == []:
+        return await enter_text(session, "The tag or commit") or None
+    return picked[0] if picked else None
 
 
 async def plan(session: Session, request: str) -> None:
