@@ -72,6 +72,14 @@ class BoardChanged(Notification):
     row: BoardRow | None
 
 
+class WorktreeProgress(Notification):
+    """Tells the caller of `tandem/worktree/create` what is being done now. It has no thread."""
+
+    method = "tandem/worktree/progress"
+    thread_id: str = ""
+    message: str
+
+
 class PresenceChanged(Notification):
     method = "tandem/presence"
     attached: list[Sender]

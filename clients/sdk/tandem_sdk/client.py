@@ -23,7 +23,7 @@ from tandem_protocol.approvals import (
 )
 from tandem_protocol.base import ResultT, Returns
 from tandem_protocol.client_tools import ClientTool, ToolCallRequest
-from tandem_protocol.events import BoardChanged, Notification
+from tandem_protocol.events import BoardChanged, Notification, WorktreeProgress
 from tandem_protocol.home import Home
 from tandem_protocol.items import Input, Sender, TextInput
 from tandem_protocol.methods.daemon import (
@@ -104,6 +104,8 @@ class Client:
         self.tools: dict[str, ToolServer] = {}
         # `watch_board` sets this.
         self.on_board_change: Callable[[BoardChanged], None] | None = None
+        # This is told of each stage of a worktree that this client is having made.
+        self.on_worktree_progress: Callable[[str], None] = lambda _: None
         self._address = Address(self.home, env, role, url, token)
         self._start_daemon = start_daemon
         self._reconnect = reconnect
@@ -213,6 +215,8 @@ class Client:
         if isinstance(event, BoardChanged):
             if self.on_board_change:
                 self.on_board_change(event)
+        elif isinstance(event, WorktreeProgress):
+            self.on_worktree_progress(event.message)
         elif thread := self._threads.get(event.thread_id):
             thread.receive(event)
 

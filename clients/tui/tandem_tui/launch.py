@@ -94,7 +94,7 @@ async def launch(
             if trust:  # This comes first, so that the thread starts with the project's config.
                 await client.call(TrustSet(cwd=cwd))
             if worktree:
-                made = await client.call(WorktreeCreate(cwd=cwd, **worktree))
+                made = await session.make_worktree(WorktreeCreate(cwd=cwd, **worktree))
                 choices["cwd"] = made.worktree.cwd
             await session.open(None)
         first = session.thread

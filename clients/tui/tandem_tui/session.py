@@ -14,6 +14,7 @@ from tandem_protocol.board import BoardRow
 from tandem_protocol.bridges import Bridge
 from tandem_protocol.items import Sender, Subagent
 from tandem_protocol.methods.threads import ThreadDelete, ThreadRead
+from tandem_protocol.methods.worktrees import NewWorktree, WorktreeCreate
 from tandem_protocol.turns import Proposal, Turn
 from tandem_sdk import CaughtUp, Client, Disconnected, Event, LiveThread, SdkError, Transcript
 from tandem_sdk.config import config_table
@@ -180,6 +181,8 @@ class Session:
         # The rest is shared state. A part that changes it calls `changed`.
         self.plan_mode = False
         self.vim = False
+        # While a worktree is being made, this says how far that has got.
+        self.worktree_stage = ""
         # The daemon has not yet acknowledged these messages, so they are saved with the draft.
         self.unsent: list[OutgoingMessage] = []
         # These messages and commands were submitted before the thread was open, or behind others
@@ -260,6 +263,19 @@ class Session:
         """Tells the listeners that the shared state has changed."""
         for listener in self.listeners:
             listener.session_changed()
+
+    async def make_worktree(self, request: WorktreeCreate) -> NewWorktree:
+        """Has a worktree made, and shows each stage for as long as it lasts."""
+
+        def show(stage: str) -> None:
+            self.worktree_stage = one_line(stage)
+            self.changed()
+
+        self.client.on_worktree_progress = show
+        try:
+            return await self.client.call(request)
+        finally:
+            show("")
 
     def read_preferences(self) -> None:
         """Reads `[tui]` from config.toml, with the command line's `-c tui.…` laid over it."""

@@ -134,8 +134,8 @@ class Activity(Label, Listener):
         groups: list[list[Part]] = []
         if not self._view.at_end:
             groups.append([("↓ ", ACCENT), *hints((session.keys.label("latest"), "to the latest"))])
-        if self.flashed:
-            groups = [[(self.flashed, ACCENT)]]
+        if said := self.flashed or session.worktree_stage:
+            groups = [[(said, ACCENT)]]
         elif turn and working:
             groups += [self._progress(turn), hints(*self._keys(turn))]
         elif (

@@ -18,6 +18,7 @@ async def new_worktree(
     client: Client, job: Job, fields: dict[str, Any]
 ) -> AsyncIterator[WorktreeInfo]:
     """Yields a new worktree, which is removed only if no work and no thread is left in it."""
+    client.on_worktree_progress = lambda stage: note(one_line(stage), dim=True)
     made = await client.call(WorktreeCreate(cwd=job.choices.get("cwd", os.getcwd()), **fields))
     name, unused = made.worktree.name, job.ephemeral
     warn(f"{one_line(path)} is left out of the worktree." for path in made.left_out)

@@ -18,7 +18,7 @@ from tandem_protocol.methods.turns import DiffRead
 from tandem_protocol.methods.worktrees import WorktreeCreate, WorktreeList, WorktreeRemove
 from tandem_sdk import SdkError
 from tandem_sdk.board import watch_board
-from tandem_sdk.display import counted, short_path
+from tandem_sdk.display import counted, one_line, short_path
 from tandem_tui.board.answer import ANSWERED_HERE, AnswerDialog
 from tandem_tui.board.plain import last_line_of, place_of, title_of
 from tandem_tui.board.rows import WIDE_CELLS, BoardRows
@@ -243,6 +243,7 @@ class BoardScreen(Dialog[bool], Listener):
 
     async def _run_task(self, folder: str, task: str) -> None:
         session, client = self._session, self._session.client
+        client.on_worktree_progress = lambda stage: self._say(one_line(stage), ACCENT)
         made = await client.call(WorktreeCreate(cwd=folder, name=worktree_name(task)))
         choices: dict[str, Any] = session.choices | {"cwd": made.worktree.cwd}
         thread = None

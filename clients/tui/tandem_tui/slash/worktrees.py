@@ -46,9 +46,7 @@ def announce(session: Session, made: m.NewWorktree) -> None:
 
 
 async def move_to_new(session: Session, *, carry: bool) -> None:
-    session.ui.flash("Making a worktree…")
-    made = await session.client.call(m.WorktreeCreate(cwd=session.cwd, carry=carry))
-    session.ui.flash("")
+    made = await session.make_worktree(m.WorktreeCreate(cwd=session.cwd, carry=carry))
     await session.new_thread(made.worktree.cwd)
     announce(session, made)
 

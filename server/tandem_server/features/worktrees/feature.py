@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
+from tandem_protocol.events import WorktreeProgress
 from tandem_protocol.methods import worktrees as m
 from tandem_protocol.text import shorten
 from tandem_server.agent.commands import launch_of
@@ -22,6 +23,7 @@ from tandem_server.rpc.router import handles
 from tandem_server.sandbox.batch import run_to_end
 from tandem_server.sandbox.processes import Processes
 from tandem_server.threads.feature import Feature, Handler
+from tandem_server.threads.feed import frame_of
 from tandem_server.threads.live import LiveThread
 from tandem_server.workspace.text import printable
 
@@ -78,9 +80,18 @@ async def run_setup(
 async def create(worktrees: Worktrees, caller: Caller, request: m.WorktreeCreate) -> m.NewWorktree:
     if caller.principal.is_restricted:
         raise Forbidden("A script's token cannot make a worktree. Have a human make one for it.")
+
+    def report(message: str) -> None:
+        if WorktreeProgress.method not in caller.muted:
+            caller.send(frame_of(WorktreeProgress(message=message)))
+
     services = caller.daemon.services
     setup = await asyncio.to_thread(setup_at, caller, request.cwd)
+    report("Making a worktree, and copying dependencies into it…")
     worktree = await new_worktree(worktrees, setup, request.name, carry=request.carry)
+    if command := setup.config.worktrees.setup:
+        shown = shorten(setup.workspace.secrets.mask(command), SHOWN_LINE_CHARS)
+        report(f"Running its set-up command: {shown}")
     problems = await run_setup(services, setup, caller.env, worktree)
     return m.NewWorktree(
         worktree=_info(worktree),

@@ -156,5 +156,7 @@ async def test_what_the_setup_command_made_is_not_said_to_be_lacking(tandem, mod
 
     ran = await tandem.cli("exec", "--worktree", "Go")
 
-    assert "lacks out/ (" in ran.stderr and "dist/" not in ran.stderr
+    progress, _, warnings = ran.stderr.partition("warning: ")
+    assert "Making a worktree" in progress and "set-up command: mkdir dist out" in progress
+    assert "lacks out/ (" in warnings and "dist/" not in warnings
     assert model.requests[0].count("lacks out/ (") == 1
