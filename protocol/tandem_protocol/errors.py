@@ -2,8 +2,8 @@
 
 from enum import IntEnum
 
-# A CONFIG error holds these words if no provider is set up, or if the provider has no key.
-LOGIN_HINT = "`tandem login"
+# This key is true in the `data` of an error if no provider is set up, or if it has no key.
+NEEDS_LOGIN = "needsLogin"
 
 # The error for a missing thread starts with these words, which are Codex's.
 NO_SUCH_THREAD = "no rollout found for thread id"

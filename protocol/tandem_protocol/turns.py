@@ -145,6 +145,10 @@ class Turn(Wire):
     usage: Tokens | None = None
     plan: list[PlanStep] | None = None
     warnings: list[str] = Field(default_factory=list)
+    # A call was refused because it needed an approval, and the turn may not ask for one.
+    refused_unasked: bool = False
+    # It was interrupted by the daemon's stopping.
+    crashed: bool = False
     # The ids of the items that have started and not completed.
     open_items: list[str] = Field(default_factory=list)
     undone: Undone | None = None

@@ -20,7 +20,7 @@ from tandem_acp.prompts import Block
 from tandem_acp.session import CLIENT_NAME, Session
 from tandem_acp.settings import Settings, editor_servers
 from tandem_acp.updates import note
-from tandem_protocol.errors import LOGIN_HINT, ErrorCode
+from tandem_protocol.errors import NEEDS_LOGIN, ErrorCode
 from tandem_protocol.methods.models import ModelList
 from tandem_protocol.methods.threads import ThreadDelete, ThreadList
 from tandem_protocol.turns import Turn
@@ -75,7 +75,7 @@ def _with_acp_errors(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable
 
 def _code_of(error: SdkError) -> int:
     code = error.code if isinstance(error, RpcError) else None
-    if code == ErrorCode.CONFIG and LOGIN_HINT in str(error):
+    if isinstance(error, RpcError) and error.data.get(NEEDS_LOGIN):
         return AUTH_REQUIRED
     return int(code if code in SHARED_CODES else ErrorCode.INTERNAL)
 

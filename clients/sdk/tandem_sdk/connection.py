@@ -160,6 +160,6 @@ class Connection:
         if reply is None or accept is None or reply.done():
             return
         if error := message.get("error"):
-            reply.set_exception(RpcError(error["code"], error["message"]))
+            reply.set_exception(RpcError(error["code"], error["message"], error.get("data")))
         else:
             reply.set_result(accept(message["result"]))

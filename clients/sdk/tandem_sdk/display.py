@@ -69,21 +69,6 @@ def thread_title(thread: Thread) -> str:
     return one_line(thread.name or thread.preview)
 
 
-# These parts of a tool's result are markers and advice for the model. None has room for a tool's
-# own words, which the model would then read and the person would not.
-_FOR_THE_MODEL = re.compile(
-    r'\A<tandem:mcp server="[\w.-]{1,32}">\n|</?tandem:(hub|mcp|subagent)>\n?'
-    r"|\ARefused, and nothing ran\. | Do not work around that\.\Z"
-    r"| Find a way that needs none, or say what is needed\.\Z"
-    r"|, and was not run again\. Check before you repeat it(?=\.\Z)"
-)
-
-
-def for_a_person(result: str) -> str:
-    """Returns a tool's result without what only the model needs."""
-    return _FOR_THE_MODEL.sub("", result)
-
-
 def failure_message(turn: Turn) -> str:
     return turn.error.message if turn.error else "The turn failed."
 

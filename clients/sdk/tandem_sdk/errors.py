@@ -8,9 +8,9 @@ class SdkError(Exception):
 class RpcError(SdkError):
     """The daemon refused a call. `code` is a `tandem_protocol.errors.ErrorCode`."""
 
-    def __init__(self, code: int, message: str) -> None:
+    def __init__(self, code: int, message: str, data: dict[str, object] | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.data = code, data or {}
 
 
 class ConnectionLost(SdkError):

@@ -59,6 +59,14 @@ class Refusal(Struct, frozen=True):
     text: str
     # Raised once the refusal is on record.
     ends_turn: Exception | None = None
+    # For a person, if that differs.
+    shown: str | None = None
+    unasked: bool = False
+
+    @classmethod
+    def of(cls, verdict: Refuse) -> "Refusal":
+        text = f"Refused, and nothing ran. {verdict.reason} {verdict.advice}".rstrip()
+        return cls(text, shown=verdict.reason, unasked=verdict.unasked)
 
 
 class CallEnd(NamedTuple):
@@ -111,7 +119,8 @@ async def dispatch(
         )
     )
     if refusal:
-        _finish(turn, item_id, "refused", _failure(refusal.text))
+        said = replace(_failure(refusal.text), reason=refusal.shown, unasked=refusal.unasked)
+        _finish(turn, item_id, "refused", said)
         if refusal.ends_turn:
             raise refusal.ends_turn
         return CallEnd(gates.refused_by == "approval" and not turn.state.is_task)
@@ -199,6 +208,8 @@ def _finish(turn: Turn, item_id: str, outcome: Outcome, done: ToolOutput) -> Non
             outcome=outcome,
             result=_escaped(done),
             process_id=done.process_id,
+            reason=done.reason,
+            unasked=done.unasked or None,
         )
     )
 
@@ -226,14 +237,14 @@ async def _judge(
     objection = await objection_to(turn, checked)
     if objection and objection.refusal is not None:
         gates.policy, gates.refused_by = f"{objection.source}: {objection.reason}", "policy"
-        return Refusal(objection.refusal, objection.ends_turn)
+        return Refusal(objection.refusal, objection.ends_turn, objection.shown)
 
     verdict = decide(action.need, turn.authority, objection.reason if objection else None)
     gates.policy = verdict.reason
     match verdict:
         case Refuse():
             gates.refused_by = "policy"
-            return Refusal(f"Refused, and nothing ran. {verdict.reason}")
+            return Refusal.of(verdict)
         case Propose() if action.stages:
             gates.approval = "not asked"
         case Propose():
@@ -249,7 +260,7 @@ async def _judge(
             assert_never(verdict)
     if action.need and not turn.authority.covers(prepared_with):
         gates.policy, gates.refused_by = NARROWED, "policy"
-        return Refusal(f"Refused, and nothing ran. {NARROWED}")
+        return Refusal.of(Refuse(NARROWED))
     gates.sandbox = action.sandbox
     return None
 

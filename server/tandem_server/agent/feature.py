@@ -36,6 +36,8 @@ class Objection(Struct, frozen=True):
     refusal: str | None = None
     # This is raised once the refusal is on record.
     ends_turn: Exception | None = None
+    # What a person is shown in place of `refusal`.
+    shown: str | None = None
 
 
 class TurnPart:

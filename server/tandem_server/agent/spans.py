@@ -33,7 +33,7 @@ def added_folders(
     That leaves out the temp folders, caches, git data and hidden paths.
     """
     temp = {os.path.realpath(each) for each in (*TEMP_FOLDERS, env.get("TMPDIR") or "/tmp")}
-    skipped = (authority.workspace, *find_caches(env).values())
+    skipped = [Path(authority.workspace), *find_caches(env).values()]
     return [
         root
         for root in sorted(authority.writable_roots)

@@ -36,6 +36,9 @@ class ToolOutput(Struct, frozen=True):
     # For hooks: what a command printed, without our header, and its exit code once it has one.
     stdout: str | None = None
     exit_code: int | None = None
+    # Of a refusal: what a person is shown, and whether it was for want of leave to ask.
+    reason: str | None = None
+    unasked: bool = False
 
 
 class Action(Struct, frozen=True):

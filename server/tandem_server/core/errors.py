@@ -11,6 +11,10 @@ class ConfigError(TandemError):
     """A setting is wrong or missing."""
 
 
+class NeedsLogin(ConfigError):
+    """No provider is set up, or the provider has no key."""
+
+
 class Forbidden(TandemError):
     """The principal, or the turn's authority, does not allow this."""
 

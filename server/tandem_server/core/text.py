@@ -4,6 +4,7 @@ import re
 from html import escape
 
 _FROM_A_SCRIPT = re.compile(r"<tandem:script [^\n]*\n(.*)\n</tandem:script>", re.DOTALL)
+_MARKER = re.compile(r'<tandem:\w+(?: \w+="[^"]*")*>\n|\n</tandem:\w+>')
 _LOOKALIKE = re.compile(r"<(?=[\W_]{0,20}tandem\W{0,20}:)", re.IGNORECASE)
 # Every mark that Tandem leaves where it shortens a text. Next to one, part of a secret is masked.
 CUT_MARK = re.compile(
@@ -23,6 +24,11 @@ def marked(kind: str, text: str, **attributes: str) -> str:
     """Puts text that is not the user's own between markers that the text cannot close."""
     pairs = "".join(f' {k}="{escape(" ".join(v.split()))}"' for k, v in attributes.items())
     return f"<tandem:{kind}{pairs}>\n{escape_markers(text).strip()}\n</tandem:{kind}>"
+
+
+def unmarked(result: str) -> str:
+    """Returns a tool's result without the markers. The tool's own look-alikes are escaped."""
+    return _MARKER.sub("", result)
 
 
 def senders_own_text(message: str) -> str:

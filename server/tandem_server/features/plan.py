@@ -74,7 +74,7 @@ class PlanReminder(TurnPart):
         parent = self._turn.setup.parent
         if call.is_external and (parent.state if parent else self._turn.state).view.planning:
             reason = "Plan mode runs no tool of an MCP server or of a client."
-            return Objection("plan", reason, f"Refused, and nothing ran. {reason}")
+            return Objection("plan", reason, f"Refused, and nothing ran. {reason}", shown=reason)
         return None
 
     async def before_end(self) -> None:

@@ -35,8 +35,9 @@ class ReadOnlyGuard(TurnPart):
     async def before_call(self, call: CheckedCall) -> Objection | None:
         if call.name in READING_TOOLS:
             return None
-        refusal = "Refused, and nothing ran. A side question may only read."
-        return Objection("side question", "it may only read", refusal=refusal)
+        shown = "A side question may only read."
+        refusal = f"Refused, and nothing ran. {shown}"
+        return Objection("side question", "it may only read", refusal, shown=shown)
 
 
 def _up_to_last_request(records: list[r.Record], turn_id: str) -> list[r.Record]:

@@ -13,7 +13,7 @@ from tandem_protocol.items import (
 )
 from tandem_protocol.text import UNSEEN, shorten
 from tandem_server.ledger.state import ThreadState
-from tandem_server.ledger.turn_end import CRASHED, staged_proposal
+from tandem_server.ledger.turn_end import staged_proposal
 from tandem_server.ledger.turn_state import TurnState
 
 LINE_CHARS = 200
@@ -77,7 +77,7 @@ def row_of(state: ThreadState, scripted: bool, working: bool = False) -> BoardRo
     row.last_line = next(map(step_line, answers), "") or newest_step(turn)
     if (proof := view.evidence) and not (view.undone and view.undone.files):
         row.remarks += (short_line(each) for each in (proof.verdict, proof.test_changes) if each)
-    if view.status == "inProgress" or any(each.startswith(CRASHED) for each in view.warnings):
+    if view.status == "inProgress" or view.crashed:
         row.state, row.last_line = "failed", CUT_OFF
     elif view.error:
         row.state, row.last_line = "failed", short_line(view.error.message)

@@ -29,7 +29,7 @@ from tandem_server.core.authority import Authority
 from tandem_server.core.checkpoints import Span
 from tandem_server.core.config_files import merge
 from tandem_server.core.conversation import Message
-from tandem_server.core.text import marked
+from tandem_server.core.text import marked, unmarked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.evidence import evidence_of
 from tandem_server.ledger.history import (
@@ -48,6 +48,10 @@ PREVIEW_CHARS = 200
 LOST_PROCESS = "The daemon stopped, and the command ended with it."
 SHOWN_CHARS = 8000
 
+# In a ledger from before `TurnEnded.crashed`, only this stored text tells of a crash.
+OLD_CRASH_WARNING = (
+    "The daemon stopped during that turn, and all commands ended with it. Nothing was run again."
+)
 FILES_MOVED = marked(
     "note", "The person undid or redid a turn's file changes. Read before you edit."
 )
@@ -210,6 +214,7 @@ def _end(state: ThreadState, turn: TurnState, record: r.TurnEnded) -> None:
     take_unseen(turn)
     view = turn.view
     view.status, view.error, view.completed_at = record.status, record.error, record.at // 1000
+    view.crashed = bool(record.crashed) or OLD_CRASH_WARNING in view.warnings
     view.evidence = evidence_of(turn)
     if turn.is_task:  # No later request holds its steps, and a node may run very many.
         turn.entries, turn.archive, turn.context, turn.staged = [], [], {}, {}
@@ -343,11 +348,12 @@ def _finish(state: ThreadState, turn: TurnState, record: r.CallFinished) -> None
     if record.outcome == "ran" and not record.result.is_error:
         item.status = "completed"
     else:
-        item.status, item.reason = "failed", record.result.text
+        item.status, item.reason = "failed", record.reason or unmarked(record.result.text)
+        turn.view.refused_unasked |= bool(record.unasked)
     if isinstance(item, DynamicToolCall):
         item.success = item.status == "completed"
         if item.success and (item.tool.startswith(MCP_PREFIX) or item.tool == QUESTION_TOOL):
-            text = record.result.text
+            text = unmarked(record.result.text)
             shown = text if len(text) <= SHOWN_CHARS else f"{text[: SHOWN_CHARS - 1]}…"
             item.content_items = [ToolText(text=shown)]
     elif record.outcome == "refused":

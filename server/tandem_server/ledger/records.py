@@ -399,6 +399,10 @@ class CallFinished(InTurn):
     result: ToolResult
     # This is set if the command's process lives on. Its item then stays open.
     process_id: str | None = None
+    # What a person is shown of a failure, if the result also has words for the model alone.
+    reason: str | None = None
+    # The call was refused because it needed an approval, and the turn may not ask for one.
+    unasked: bool | None = None
 
 
 class ProcessEnded(InTurn):
@@ -641,6 +645,8 @@ class TurnEnded(InTurn):
     type: Literal["turn_ended"] = "turn_ended"
     status: Ending
     error: TurnError | None = None
+    # The daemon had stopped during the turn, and the next one wrote this.
+    crashed: bool | None = None
 
 
 ThreadRecord = (

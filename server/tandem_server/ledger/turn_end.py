@@ -10,10 +10,8 @@ from tandem_server.ledger.ledger import Ledger
 from tandem_server.ledger.turn_state import TurnState
 
 NOT_RUN = "The turn ended before this call ran."
-CUT_SHORT = (
-    "The turn ended while this call was under way. It may have done some or all of its work, and "
-    "was not run again. Check before you repeat it."
-)
+UNDER_WAY = "The turn ended while this call was under way. It may have done some or all of its work"
+CUT_SHORT = f"{UNDER_WAY}, and was not run again. Check before you repeat it."
 INTERRUPTED = "That turn was interrupted. Do not go back to it unless asked."
 CRASHED = "The daemon stopped during that turn, and all commands ended with it."
 
@@ -37,6 +35,7 @@ def close_turn(
                 item_id=item_id,
                 outcome="lost" if begun and crashed else "interrupted",
                 result=ToolResult(text=CUT_SHORT if begun else NOT_RUN, is_error=True),
+                reason=f"{UNDER_WAY}." if begun else None,
             )
         )
     if crashed:
@@ -45,7 +44,7 @@ def close_turn(
         ledger.note(r.Injected(turn=turn.id, kind="note", text=CRASHED if crashed else INTERRUPTED))
     if crashed and turn.remembered:
         ledger.note(r.Warned(turn=turn.id, message=f"{CRASHED} Nothing was run again."))
-    ledger.note(r.TurnEnded(turn=turn.id, status=status, error=error))
+    ledger.note(r.TurnEnded(turn=turn.id, status=status, error=error, crashed=crashed or None))
 
 
 def propose_staged(ledger: Ledger, turn: TurnState) -> None:

@@ -8,11 +8,10 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tandem_protocol.errors import LOGIN_HINT
 from tandem_protocol.home import Home
 from tandem_server.core.config import Config
 from tandem_server.core.conversation import ModelChoice
-from tandem_server.core.errors import ConfigError
+from tandem_server.core.errors import ConfigError, NeedsLogin
 from tandem_server.models.adjustments import as_remembered
 from tandem_server.models.endpoint import Endpoint, build_endpoint, origin_of
 from tandem_server.models.facts import Facts, FactsCache, known_output_limit, known_window
@@ -40,7 +39,7 @@ LARGER_WINDOW = {
 _remembered: dict[tuple[str, str], tuple[float, list[ServedModel] | None]] = {}
 
 
-class MissingKey(ConfigError):
+class MissingKey(NeedsLogin):
     """The provider is known, but neither the sender's environment nor the home has its key."""
 
 
@@ -322,7 +321,8 @@ def _missing_key(provider: Provider, saved: Saved) -> MissingKey:
             f"{origin_of(provider)} ({provider.url_source or 'its present address'})."
         )
     return MissingKey(
-        f"{problem} Run {LOGIN_HINT} {provider.id}`, export {' or '.join(provider.key_variables)}, "
+        f"{problem} Run `tandem login {provider.id}`, "
+        f"export {' or '.join(provider.key_variables)}, "
         f"or change model_providers.{provider.id}.env_key in config.toml."
     )
 
@@ -332,9 +332,9 @@ def _nothing_found(config: Config, providers: list[Provider]) -> ConfigError:
     servers = ", ".join(f"{p.name} ({p.url_variable})" for p in providers if p.local)
     custom = [each for each in config.model_providers if each not in BUILT_IN]
     step = f'set model_provider = "{custom[0]}"' if custom else "define a [model_providers.NAME]"
-    return ConfigError(
+    return NeedsLogin(
         "No model is set up. Do one of these:\n"
-        f"  - run {LOGIN_HINT}` and paste a key\n"
+        "  - run `tandem login` and paste a key\n"
         f"  - export one of {keys}\n"
         f"  - start a local server (the variable gives another address): {servers}\n"
         f"  - {step} in config.toml (see docs/models.md)\n"

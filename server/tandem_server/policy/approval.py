@@ -92,6 +92,10 @@ class Refuse(Struct, frozen=True):
     """The call does not run, and the model is told the reason."""
 
     reason: str
+    # Only the model is told this.
+    advice: str = ""
+    # A human could have allowed it, but the turn may not ask.
+    unasked: bool = False
 
 
 class Ask(Struct, frozen=True):
@@ -187,7 +191,7 @@ def _configures(need: EditFiles) -> str:
 def _command(need: RunCommand, authority: Authority) -> Verdict:
     ruling, escalation = need.ruling, need.escalation
     if ruling.decision == "forbid":
-        return Refuse(f"A rule forbids it: {ruling.reason}. Do not work around that.")
+        return Refuse(f"A rule forbids it: {ruling.reason}.", "Do not work around that.")
     how = f" {WANTS[escalation]}" if escalation else ""
     key = repr(("command", need.command, need.cwd, escalation, authority.sandbox))
     ask = Ask("Every command is asked about.", key, f"`{need.command}` in {need.cwd}{how}")
@@ -254,6 +258,7 @@ def _demand(ask: Ask, authority: Authority) -> Ask | Refuse:
     if authority.may_ask:
         return ask
     return Refuse(
-        f"{ask.reason} That needs a human's approval, and approval_policy is never. "
-        "Find a way that needs none, or say what is needed."
+        f"{ask.reason} That needs a human's approval, and approval_policy is never.",
+        "Find a way that needs none, or say what is needed.",
+        unasked=True,
     )

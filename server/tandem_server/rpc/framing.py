@@ -77,8 +77,9 @@ def result_frame(id: Id, result: Wire | bytes) -> bytes:
     return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (orjson.dumps(id), body)
 
 
-def error_frame(id: Id | None, code: int, message: str) -> bytes:
+def error_frame(id: Id | None, code: int, message: str, data: object = None) -> bytes:
     error = {"code": code, "message": message.encode(errors="replace").decode()}
+    error |= {"data": data} if data else {}
     return orjson.dumps({"jsonrpc": "2.0", "id": id, "error": error})
 
 

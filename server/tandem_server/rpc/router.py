@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tandem_protocol.approvals import ApprovalAnswer, UserInputAnswer
 from tandem_protocol.base import Request, ThreadRequest, Wire
-from tandem_protocol.errors import ErrorCode
+from tandem_protocol.errors import NEEDS_LOGIN, ErrorCode
 from tandem_protocol.methods.daemon import Initialize
 from tandem_server.core import errors
 from tandem_server.policy.access import may_use
@@ -110,7 +110,8 @@ async def _serve_call(methods: Methods, caller: Caller, call: framing.ClientRequ
     try:
         frame = framing.result_frame(call.id, await routed["result"])
     except Exception as failure:
-        frame = framing.error_frame(call.id, *_error_of(failure, call.method))
+        data = {NEEDS_LOGIN: True} if isinstance(failure, errors.NeedsLogin) else None
+        frame = framing.error_frame(call.id, *_error_of(failure, call.method), data)
         caller.after_reply.clear()
     if caller.gone:  # Its token was revoked meanwhile, and the call may have queued a turn since.
         caller.daemon.threads.tokens_changed()

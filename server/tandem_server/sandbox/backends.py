@@ -65,5 +65,5 @@ class Backend(Protocol):
     def recipe(self, view: View) -> Recipe:
         """Says how to enforce the view, or raises TandemError if it cannot. It may block."""
 
-    def advice(self, failure: str) -> str:
+    def advice(self) -> str:
         """Returns the next step for a person after a failed self-test."""

@@ -47,8 +47,8 @@ class Bubblewrap(Struct, frozen=True):
         gaps = () if self.landlock_abi >= UNIX_ABI else (NO_UNIX_SOCKETS,)
         return SandboxStatus(self.name, problems, gaps, protects_git=True, masks_secrets=True)
 
-    def advice(self, failure: str) -> str:
-        if "not installed" in failure:
+    def advice(self) -> str:
+        if not shutil.which("bwrap", path=SYSTEM_PATH):
             return "Install your system's bubblewrap package, then run `tandem daemon stop`."
         return (
             "It needs unprivileged user namespaces. On Ubuntu, AppArmor withholds them: install "

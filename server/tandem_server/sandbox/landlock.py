@@ -71,7 +71,7 @@ class Landlock(Struct, frozen=True):
             self.name, problems, tuple(gaps), protects_git=False, masks_secrets=False
         )
 
-    def advice(self, failure: str) -> str:
+    def advice(self) -> str:
         return "It needs Linux 5.13 or later, with landlock in the lsm= boot parameter."
 
     def recipe(self, view: View) -> Recipe:

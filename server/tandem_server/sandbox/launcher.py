@@ -263,7 +263,7 @@ class Launcher:
                 await self._self_test(backend)
             except (TandemError, OSError) as error:
                 cause = str(error).rstrip(".")
-                problems[backend.name] = f"{backend.name}: {cause}. {backend.advice(cause)}"
+                problems[backend.name] = f"{backend.name}: {cause}. {backend.advice()}"
             else:
                 problems.pop(backend.name, None)  # A lesser form of this backend works.
                 return backend, backend.status(tuple(problems.values()))

@@ -100,7 +100,7 @@ class Seatbelt(Struct, frozen=True):
     def status(self, problems: tuple[str, ...]) -> SandboxStatus:
         return SandboxStatus(self.name, problems, _GAPS, protects_git=True, masks_secrets=False)
 
-    def advice(self, failure: str) -> str:
+    def advice(self) -> str:
         return (
             "It is experimental, and cannot start inside another sandbox. Run `tandem daemon "
             "stop`, and start Tandem from an ordinary terminal."

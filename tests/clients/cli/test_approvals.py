@@ -1,7 +1,7 @@
 """What `tandem exec` does with words that are typed at an approval and do not answer it."""
 
 from support.prompts import own_words
-from tandem_sdk.testing.model import shell, text
+from tandem_sdk.testing.model import call, shell, text
 
 
 async def test_a_sentence_answers_nothing_and_reaches_the_model(tandem, model, project, terminal):
@@ -27,3 +27,16 @@ async def test_a_sentence_answers_nothing_and_reaches_the_model(tandem, model, p
     assert model.requests[1].tool_outputs[0].endswith("They said: wait\nI would say")
     assert own_words(model.requests[2]) == ["Go", "rather use uv"]
     assert not (tandem.home.root / "rules.toml").exists()
+
+
+async def test_a_person_reads_a_refusal_without_the_models_advice(tandem, model):
+    model.queue(shell("true", sandbox_permissions="require_escalated", justification="To try."))
+    said = (await tandem.cli("exec", "Go")).stderr
+
+    (told,) = model.requests[-1].tool_outputs
+    assert told.startswith("Refused, and nothing ran.") and told.endswith("say what is needed.")
+    assert "is never.\n" in said and "nothing ran" not in said and "asks no questions" in said
+
+    model.queue(call("read_file", path="approval_policy is never"))
+    said = (await tandem.cli("exec", "Go")).stderr
+    assert "failed" in said and "asks no questions" not in said

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from support.extending import write
-from tandem_protocol.errors import LOGIN_HINT, ErrorCode
+from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.models import Login, ModelCheck
 from tandem_sdk import RpcError
 from tandem_sdk.testing.model import ScriptedModel, http_error, shell, text
@@ -69,7 +69,7 @@ async def test_a_key_is_checked_saved_used_hidden_and_removed(tandem, model, pro
     assert keys_sent(model)[-1] == "exported"
 
     assert "Removed" in (await tandem.cli("logout")).stdout
-    with pytest.raises(RpcError, match=LOGIN_HINT):
+    with pytest.raises(RpcError, match="`tandem login"):
         await thread.run("Again")
     assert files_holding(tandem, KEY) == []
 

@@ -21,8 +21,6 @@ from tandem_sdk import Client, ConnectionLost, LiveThread, RpcError, SdkError
 from tandem_sdk.testing.rig import Rig, own_daemon, with_hidden_paths, with_other_home
 
 CLIENT_NAME = "tandem-eval"
-# These failures are the model's own doing. An attempt that fails in another way is not counted.
-MODEL_FAULTS = ("The model made ", "The context filled ", "The model wrote no summary")
 # These folders are hidden, since the person's skills would come from them.
 PERSONAL = ("~/.agents", "~/.claude")
 
@@ -155,8 +153,9 @@ def _record_outcome(attempt: Attempt, turn: Turn, task: Task) -> None:
         attempt.input_tokens, attempt.output_tokens = usage.input_tokens, usage.output_tokens
         attempt.cached_tokens, attempt.cost_usd = usage.cached_input_tokens, usage.cost_usd
     if error := turn.error:
+        # Only an attempt that failed by the model's own doing is counted.
         overflowed = error.codex_error_info == "contextWindowExceeded"
-        if overflowed or error.message.startswith(MODEL_FAULTS):
+        if overflowed or error.cause:
             attempt.reason = error.message
         else:
             attempt.error = error.message

@@ -18,7 +18,6 @@ from tandem_sdk.display import (
     DECISION_WORDS,
     change_summary,
     counted,
-    for_a_person,
     one_line,
     sender_label,
 )
@@ -123,7 +122,7 @@ class Progress:
                 if not isinstance(arguments := item.arguments, str):
                     arguments = json.dumps(arguments, ensure_ascii=False)
                 note(shorten(one_line(f"{item.tool} {arguments}"), LINE_CHARS), bold=True)
-                _show_output(for_a_person("\n".join(c.text for c in item.content_items or ())))
+                _show_output("\n".join(c.text for c in item.content_items or ()))
                 _show_failure(item)
                 if item.subagent and (name := item.subagent.worktree):
                     files = shorten(one_line(", ".join(item.subagent.files or ())), LINE_CHARS)
@@ -139,8 +138,7 @@ class Progress:
                     note(
                         f"Still running: {shorten(one_line(item.command), LINE_CHARS)}", fg="yellow"
                     )
-        reasons = (item.reason or "" for item in turn.items if isinstance(item, items.ToolItem))
-        if any("approval_policy is never" in reason for reason in reasons):
+        if turn.refused_unasked:
             note(NOT_ASKED, fg="yellow")
         summary = f"{turn.status.capitalize()} after {(turn.duration_ms or 0) / 1000:.1f} s"
         if turn.changed_files:
@@ -175,7 +173,7 @@ def _show_failure(item: items.ToolItem) -> None:
     if item.status != "completed":
         outcome = OUTCOMES.get(item.outcome, item.outcome)
         note(
-            f"  {outcome}{f': {one_line(for_a_person(item.reason))}' if item.reason else ''}",
+            f"  {outcome}{f': {one_line(item.reason)}' if item.reason else ''}",
             fg="red",
         )
 

@@ -272,7 +272,8 @@ async def _pick_base(session: Session) -> str | None:
     """Returns the base of a review. The daemon takes "" for the main branch."""
     names = await asyncio.to_thread(other_branches, session.cwd)
     entries = [Entry([""], "The main branch"), *(Entry([name], name) for name in names)]
-    picked = await pick(session, "The base branch", [*entries, Entry([], "A tag or commit…")])
+    entries.append(Entry([], "A tag or commit…"))
+    picked = await pick(session, "The base branch", entries)
     if picked == []:
         return await enter_text(session, "The tag or commit") or None
     return picked[0] if picked else None

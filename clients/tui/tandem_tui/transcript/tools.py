@@ -6,7 +6,7 @@ import shlex
 
 from tandem_protocol import items
 from tandem_protocol.turns import Proposal, Turn
-from tandem_sdk.display import ESCALATION_WORDS, counted, for_a_person, one_line, short_path
+from tandem_sdk.display import ESCALATION_WORDS, counted, one_line, short_path
 from tandem_sdk.transcript import text_of
 from tandem_tui.session import Session
 from tandem_tui.text import phrases
@@ -116,9 +116,7 @@ class ToolBlock(ItemBlock[ItemT]):
             return self.head(split((self.verdict, WARN), gutter=ELBOW), OUTPUT_LINES)
         word = OUTCOMES.get(item.outcome or "", item.status)
         style = WARN if item.status == "declined" else BAD
-        # The markers around what the hub said are for the model.
-        said = for_a_person(item.reason or "")
-        reason = f": {said.strip()}" if said else ""
+        reason = f": {item.reason.strip()}" if item.reason else ""
         verdict = (self.verdict and phrases.DOT + self.verdict, DIM)
         return self.head(split((word, style), reason, verdict, gutter=ELBOW), OUTPUT_LINES)
 

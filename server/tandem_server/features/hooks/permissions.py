@@ -54,7 +54,7 @@ class TurnPermissions(TurnPart):
         if denying := next((rule for rule in rules if rule.decision == "forbid"), None):
             reason = f"A rule forbids it: {denying}."
             refusal = f"Refused, and nothing ran. {reason} Do not work around that."
-            return Objection("rule", reason, refusal)
+            return Objection("rule", reason, refusal, shown=reason)
         return Objection("rule", f"A rule asks about it: {rules[0]}.") if rules else None
 
     def _matching(self, call: CheckedCall) -> Iterator[ToolRule]:

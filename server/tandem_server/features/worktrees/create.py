@@ -140,6 +140,7 @@ async def check_out(
         "copies": tuple(sorted(copies)),
         "untracked": tuple(sorted(comparable)),
         "submodules": submodules,
+        "lacks": tuple(extras.lacks),
         "notes": tuple(extras.notes),
     }
     return worktree.model_copy(update=found | {"ready": True})

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tandem_server.core.repository import read_small
 from tandem_server.features.worktrees.checkout import OpenCheckout
-from tandem_server.features.worktrees.records import Worktree, first_rows
+from tandem_server.features.worktrees.records import Lack, Worktree, first_rows
 from tandem_server.workspace.copier import Copier, NotCopied, is_dependency
 from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.git import NO_SUBMODULES
@@ -36,7 +36,6 @@ CACHE_MARKER = "CACHEDIR.TAG"
 LITTER = re.compile(r"(^|/)(__pycache__/|\.DS_Store|\.idea/|\.vscode/|[^/]*\.(pyc|log|swp))$")
 
 PATH_VARIABLES = ("PATH", "VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT", "PYTHONPATH", "NODE_PATH")
-_LACKS = re.compile(r"The worktree lacks (.*) (\([^()]*\)\.)")
 
 
 async def filtered_files(checkout: OpenCheckout) -> set[str]:
@@ -50,7 +49,8 @@ class Extras:
 
     def __init__(self, source: OpenCheckout, target: OpenCheckout, copier: Copier) -> None:
         self._source, self._target, self._copier = source, target, copier
-        # Each sentence says what the worktree lacks, or how it differs from a plain checkout.
+        self.lacks: list[Lack] = []
+        # Each sentence says how else the worktree differs from a plain checkout.
         self.notes: list[str] = []
         # The filtered files that were copied although git does not track them.
         self.untracked: list[str] = []
@@ -176,7 +176,7 @@ class Extras:
         return copied
 
     def _note_lack(self, what: str, names: list[str], reason: str) -> None:
-        self.notes.append(f"The worktree lacks {what}{first_rows(names)} ({reason}).")
+        self.lacks.append(Lack(what=what, names=tuple(map(printable, names)), reason=reason))
 
     async def _index_entries(self) -> dict[str, tuple[str, str]]:
         """Returns the mode and object id of each path in the worktree's index."""
@@ -219,20 +219,19 @@ class Extras:
 
 
 def current_notes(worktree: Worktree) -> list[str]:
-    """Returns its notes, less the lacking folders that its set-up has filled. This blocks."""
+    """Returns its notes, and what it still lacks after its set-up. This blocks."""
 
     def is_filled(name: str) -> bool:
         with suppress(OSError):
             return name.endswith("/") and bool(os.listdir(worktree.path / name))
         return False
 
-    notes = []
-    for note in worktree.notes:
-        if not (found := _LACKS.fullmatch(note)):
-            notes.append(note)
-        elif names := [n for n in found[1].split(", ") if not is_filled(n)]:
-            notes.append(f"The worktree lacks {', '.join(names)} {found[2]}")
-    return notes
+    lacking = [
+        f"The worktree lacks {lack.what}{first_rows(names)} ({lack.reason})."
+        for lack in worktree.lacks
+        if (names := [name for name in lack.names if not is_filled(name)])
+    ]
+    return [*lacking, *worktree.notes]
 
 
 def environment_in(worktree: Worktree, env: Mapping[str, str]) -> dict[str, str]:

@@ -34,6 +34,15 @@ class UnappliedWork(WorktreeError):
     """Removing the worktree would lose something. The message says what."""
 
 
+class Lack(Stored):
+    """Paths that a worktree did not get, all for one reason."""
+
+    # These words go before the names, as in "the submodule ".
+    what: str
+    names: tuple[str, ...]
+    reason: str
+
+
 class Worktree(Stored):
     """The stored record of one worktree. Its paths are resolved."""
 
@@ -57,7 +66,8 @@ class Worktree(Stored):
     untracked: tuple[str, ...] = ()
     # This has the fingerprint of each submodule's copy, by which changes in it are noticed.
     submodules: dict[str, str] = Field(default_factory=dict)
-    # These sentences tell the model and the person what the worktree lacks.
+    lacks: tuple[Lack, ...] = ()
+    # These sentences tell the model and the person how else it differs from its origin.
     notes: tuple[str, ...] = ()
     # The next merge starts from each file as it was last applied. None means deleted.
     applied: dict[str, FileEntry | None] = Field(default_factory=dict)

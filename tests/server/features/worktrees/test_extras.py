@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.watching import git
-from tandem_server.features.worktrees.extras import environment_in, environment_notes
+from tandem_server.features.worktrees.extras import current_notes, environment_in, environment_notes
 
 
 def put(top, files):
@@ -34,7 +34,7 @@ async def test_a_virtualenv_imports_the_worktrees_code(
 
     env = environment_in(made, active)
     found = subprocess.check_output(["where"], env=env, text=True)
-    assert (found, made.notes) == (f"{made.path}/src/app_path.py\n", ())
+    assert (found, tuple(current_notes(made))) == (f"{made.path}/src/app_path.py\n", ())
     assert environment_notes(made, env) == []
     assert "imports the project from" in environment_notes(made, active)[0]
 
@@ -55,7 +55,7 @@ async def test_dependencies_are_copies_and_what_is_lacking_is_named(worktrees, o
     assert ends == [made.path / "src", made.path / "src", origin.parent / "library"]
     assert [(made.path / name).exists() for name in names] == [True, False, True, False]
     assert (modules / "a/index.js").stat().st_mtime == 5
-    assert made.notes == (
+    assert tuple(current_notes(made)) == (
         "The worktree lacks target/ (over worktrees.copy_bytes).",
         "The worktree lacks dist/ (ignored by git, and not in worktrees.copy_files).",
         "The worktree starts from the last commit, and lacks the uncommitted changes to "
@@ -85,7 +85,7 @@ async def test_filtered_files_are_real_and_merge_without_conflict(
     made = await worktrees.create(origin, carry=carry)
 
     assert (made.path / "a.dat").read_text() == "1\n2\n3\n4\n5\n"
-    assert "lacks the real contents of c.dat" in made.notes[0]
+    assert "lacks the real contents of c.dat" in current_notes(made)[0]
     assert git(made.path, "status", "--porcelain") == ("?? new.dat\n" if carry else "")
     assert not (await worktrees.status(made)).unapplied
     put(made.path, {"a.dat": "one\n2\n3\n4\n5\n"})
