@@ -203,6 +203,7 @@ def _leave_queue(state: ThreadState, turn: TurnState) -> None:
 def _start(state: ThreadState, turn: TurnState, at: int) -> None:
     _leave_queue(state, turn)
     turn.started_ms, turn.view.started_at = at, at // 1000
+    state.context_version += 1
     state.emit(ev.TurnStarted, turn, turn=_with_items(turn, []))
     if turn.request and turn.request.message:
         add_message(state, turn, turn.request.message, turn.request.images, at)
@@ -412,6 +413,7 @@ def _apply_files(state: ThreadState, turn: TurnState, record: r.FileRecord) -> N
 def _undo(state: ThreadState, turn: TurnState, now: Undone) -> None:
     before, turn.view.undone = turn.view.undone or Undone(), now
     state.turns.shared = {}
+    state.context_version += 1
     state.recount(turn)
     if now.conversation != before.conversation:
         state.forget_undone_files()

@@ -249,6 +249,7 @@ def _compact(state: ThreadState, turn: TurnState, record: r.Compacted) -> None:
         *map(without_reasoning, last if record.keeps_last_exchange else []),
     ]
     turn.restarts_history = True
+    state.context_version += 1
     item = items.ContextCompaction(id=record.item_id, summary=record.summary)
     state.complete_item(turn, item, record.at)
     state.last_bill = Bill(record.usage.model_copy(update={"input": 0, "cached": 0}))
@@ -303,6 +304,9 @@ def remembered_turns(state: ThreadState) -> Iterator[TurnState]:
 
 def _since_compaction(state: ThreadState) -> list[int | None]:
     """Returns the numbers of the turns in the person's context. None stands for tasks."""
+    version, (known_for, known) = state.context_version, state.turns.context
+    if known_for == version:
+        return known
     numbers: list[int | None] = []
     for number, flags in state.history.flags():
         if flags.remembered and not flags.is_task:
@@ -311,7 +315,9 @@ def _since_compaction(state: ThreadState) -> list[int | None]:
                 break
         elif flags.remembered and numbers[-1:] != [None]:
             numbers.append(None)
-    return numbers[::-1]
+    numbers.reverse()
+    state.turns.context = version, numbers
+    return numbers
 
 
 def _own_numbers(state: ThreadState) -> list[int]:

@@ -42,6 +42,8 @@ class ThreadState:
     # `history` holds the turns that have left the queue, and `queue` the rest. Both are in order.
     history: History = field(init=False)
     queue: dict[str, TurnState] = field(default_factory=dict)
+    # It rises whenever a turn may have entered or left the model's context.
+    context_version: int = 0
     # This maps each `message_key` to the number of the turn with that message.
     messages: Keys = field(default_factory=Keys)
     prompts: dict[str, r.PromptSet] = field(default_factory=dict)

@@ -175,6 +175,8 @@ class TurnTable(Mapping[str, TurnState]):
         # These turns are in every request, and are held here so that they are unpacked only once.
         # Whatever outdates one replaces the whole dict, since another thread may be filling it.
         self.in_use: dict[int, WithEntries] = {}
+        # These are a `context_version` of the thread, and the turns that its context had then.
+        self.context: tuple[int, list[int | None]] = (0, [])
         # By sender: the position of its latest task, and what that sees of each turn before it.
         self.shared: dict[object, tuple[int, list[tuple[int, list[Entry]]]]] = {}
         self._read_by_fold: dict[int, int] = {}
