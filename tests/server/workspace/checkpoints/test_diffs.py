@@ -93,3 +93,18 @@ async def test_git_runs_no_program_that_a_repository_names(repo, tmp_path, monke
     monkeypatch.delenv("GIT_DIR")
     plain_git(repo.root, "status")
     assert log.exists()
+
+
+async def test_a_git_that_would_ignore_the_safe_settings_is_refused(tmp_path, monkeypatch):
+    """Before 2.31, git reads no settings from GIT_CONFIG_COUNT, and knows no --config-env."""
+    old = tmp_path / "git"
+    old.write_text(
+        '#!/bin/sh\ncase "$1" in --config-env*) echo "unknown option: $1" >&2; exit 129;; esac\n'
+        f': > "{tmp_path}/ran"\n'
+    )
+    old.chmod(0o755)
+    monkeypatch.setattr("tandem_server.workspace.git.GIT_PATH", str(tmp_path))
+
+    with pytest.raises(GitError, match=r"Install git 2\.38 or later"):
+        await git(tmp_path, "status")
+    assert not (tmp_path / "ran").exists()
