@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tandem_server.core.shell_parser import EXPANSION, HERE_DOCUMENT, Command
+from tandem_server.core.shell_parser import ANYTHING, EXPANSION, HERE_DOCUMENT, Command, Word
 
 _PRINTERS = {":", "cd", "echo", "false", "printf", "pwd", "true"}
 _FILE_READERS = {"[", "cat", "cut", "diff", "grep", "head", "ls", "nl", "tail", "test", "tr", "wc"}
@@ -32,6 +32,8 @@ _GIT_WRITERS = {"add", "am", "apply", "branch", "checkout", "cherry-pick", "comm
 _GIT_WRITERS |= {"rebase", "reset", "restore", "revert", "rm", "stash", "switch", "tag"}
 _GIT_TRANSFERS = {"fetch", "pull", "push"}
 _GIT_TRACKERS = {"branch", "checkout", "switch", *_GIT_TRANSFERS}
+_GIT_VALUED = {"-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env"}
+_GIT_VALUED |= {"--super-prefix", "--attr-source", "--shallow-file"}
 _TAKE_GLOBS = {"add", "diff", "log", "mv", "restore", "rm", "status"}
 _HARMLESS_SETTING = re.compile(r"user\.(name|email)=.*|core\.editor=(true|:)|commit\.gpgsign=false")
 # These options name a program, or a file to write. Git takes any unambiguous start of each.
@@ -86,6 +88,15 @@ def _git_call(command: Command) -> _GitCall | None:
     literal = command.words[: at + 1] if words[at] in _TAKE_GLOBS else command.words
     call = _GitCall(words[at], words[at + 1 :])
     return call if all(word.known for word in literal) and not call.names_a_program else None
+
+
+def after_git_options(args: tuple[Word, ...]) -> tuple[Word, ...]:
+    """Returns git's subcommand and its arguments, or `ANYTHING` if an expansion hides them."""
+    at = 0
+    while at < len(args) and args[at].text.startswith("-"):
+        at += 2 if args[at].text in _GIT_VALUED else 1
+    unsure = any(word.splits or word.may_be("-C") for word in args[at : at + 1])
+    return (ANYTHING,) if unsure or any(word.splits for word in args[:at]) else args[at:]
 
 
 def reads_message(command: Command) -> bool:

@@ -11,9 +11,14 @@ from msgspec.structs import replace
 
 from tandem_protocol.items import Escalation, escalation_of, powers_of
 from tandem_protocol.text import shorten
-from tandem_server.core.command_kinds import harmless_with, is_git_write, reads_message
+from tandem_server.core.command_kinds import (
+    after_git_options,
+    harmless_with,
+    is_git_write,
+    reads_message,
+)
 from tandem_server.core.shell import RUN_OTHERS, RUNNERS, commands_in
-from tandem_server.core.shell_parser import ANYTHING, EXPANSION, Command, Word
+from tandem_server.core.shell_parser import EXPANSION, Command, Word
 from tandem_server.core.text import escape_unprintable
 from tandem_server.policy.grants import SimilarCommands
 from tandem_server.policy.rule_files import Decision, Rule
@@ -37,8 +42,6 @@ _PLAIN_READERS = {"cat", "echo", "grep", "head", "ls", "pwd", "tail", "wc", "whi
 
 Words = tuple[Word, ...]
 _CLUSTER = re.compile(r"-[A-Za-z]+")
-_GIT_VALUED = {"-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env"}
-_GIT_VALUED |= {"--super-prefix", "--attr-source", "--shallow-file"}
 
 
 class CommandRuling(Struct, frozen=True):
@@ -283,7 +286,7 @@ def match(prefix: tuple[str, ...], words: Words) -> Match:
     options = [word for word in prefix[1:] if word.startswith("-")]
     # A rule that begins with one of git's own options is about them.
     skips = name == "git" and operands[:1] == list(prefix[1:2])
-    leading = _leads(operands, _after_git_options(args) if skips else args)
+    leading = _leads(operands, after_git_options(args) if skips else args)
     found = min(found, leading, *(_has(option, args) for option in options))
     return max(found, Match.MAYBE) if name == "git" and _sets_git_alias(args) else found
 
@@ -335,14 +338,6 @@ def _has(option: str, args: Words) -> Match:
     return Match.NO
 
 
-def _after_git_options(args: Words) -> Words:
-    at = 0
-    while at < len(args) and args[at].text.startswith("-"):
-        at += 2 if args[at].text in _GIT_VALUED else 1
-    unsure = any(word.splits or word.may_be("-C") for word in args[at : at + 1])
-    return (ANYTHING,) if unsure or any(word.splits for word in args[:at]) else args[at:]
-
-
 def _sets_git_alias(args: Words) -> bool:
-    options = args[: len(args) - len(_after_git_options(args))]
+    options = args[: len(args) - len(after_git_options(args))]
     return any(word.text.lower().startswith(("alias.", "--config-env=alias.")) for word in options)

@@ -11,15 +11,17 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 from msgspec import Struct
 
+from tandem_server.core.command_kinds import after_git_options
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.globs import Glob, escape
 from tandem_server.core.repository import config_values, find_repository, read_small
 from tandem_server.core.shell import commands_in
+from tandem_server.core.shell_parser import Command
 from tandem_server.sandbox.streams import without_controls
 from tandem_server.workspace.paths import Workspace
 
@@ -36,6 +38,9 @@ _DECORATIONS = [
 # What may follow a file's name and is not from the file.
 _NOT_TEXT = ("", " Permission denied", " Operation not permitted")
 _IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
+_SHOWS_TEXT = re.compile(r"(range-)?diff(-\w+)?|format-patch|grep|(ref)?log|show|whatchanged")
+# The letters that are left out take a value, which may hold an `a`.
+_AS_TEXT = re.compile(r"--text|-[^-efGILOSX]*a.*")
 _DIFF_HEADER = re.compile(r'(?:---|\+\+\+) "?(?:[abciow]/)?(.*?)"?')
 
 
@@ -141,6 +146,11 @@ def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collecti
                     f"Nothing ran: {path} is hidden or denied, and so are its versions in git. "
                     "Go on without it."
                 )
+        if (option := _text_option(command)) and any(_attributes(withheld.globs, withheld.root)):
+            raise Forbidden(
+                f"Nothing ran: with {option}, git would show hidden or denied files. Run it "
+                "without that option."
+            )
         # Given paths, `git commit` removes every file in them that it cannot find.
         for before, word in pairwise(words[words.index("commit") :] if "commit" in words else ()):
             if re.fullmatch(r"-\w*m|--message", before) or "\0" in word or not word:
@@ -151,6 +161,17 @@ def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collecti
                     f"Nothing ran: `git commit {word}` would commit the hidden folder {held} as "
                     "deleted. Stage with `git add`, and commit without paths."
                 )
+
+
+def _text_option(command: Command) -> str | None:
+    """Returns the option, if any, with which this call of git shows binary files as text."""
+    words = [word.text for word in after_git_options(command.words[1:])]
+    if words[:2] == ["stash", "show"]:
+        del words[0]
+    if not (words and _SHOWS_TEXT.fullmatch(words[0])):
+        return None
+    pairs = pairwise(takewhile("--".__ne__, words))
+    return next((w for before, w in pairs if before != "-e" and _AS_TEXT.fullmatch(w)), None)
 
 
 def _printed_whole(words: list[str]) -> Iterator[str]:

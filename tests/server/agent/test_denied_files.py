@@ -216,3 +216,20 @@ async def test_a_projects_variables_cannot_make_git_show_a_hidden_file(
     (told,) = await outputs(thread, model, shell("echo [$MODE]; git log -p | grep -e LEA -e ^Bin"))
 
     assert "[test]" in told and "LEAK" not in told and "Binary" in told
+
+
+async def test_git_cannot_be_told_to_treat_a_hidden_file_as_text(tandem, thread, model, project):
+    tandem.configure('hidden_paths = ["*.dump"]')
+    write(project / "old.dump", "LEAK\n")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Add")
+    git(project, "rm", "old.dump")
+    git(project, "commit", "-m", "Remove")
+    refused = ["git diff --text HEAD~ | grep LEA", "git -C . log -pa --word-diff"]
+    refused += ["git grep -ah LEA HEAD~", "git show -a | tail -1"]
+    allowed = ["git log -Sname --all", "git branch -a", "git grep -e -a -- -a", "git diff -- -a"]
+
+    told = await outputs(thread, model, calls(*map(shell, refused + allowed)))
+
+    assert "LEAK" not in "".join(told)
+    assert ["without that option" in each for each in told] == [True] * 4 + [False] * 4
