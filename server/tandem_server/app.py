@@ -15,6 +15,7 @@ from tandem_server.features.bridge.senders import SendersFeature
 from tandem_server.features.checks import ChecksFeature
 from tandem_server.features.client_tools import ClientToolsFeature
 from tandem_server.features.commands import CommandsFeature
+from tandem_server.features.commits import CommitsFeature
 from tandem_server.features.export import ExportFeature
 from tandem_server.features.goals.feature import GoalsFeature
 from tandem_server.features.hooks.feature import HooksFeature
@@ -58,6 +59,7 @@ def features(daemon: Daemon) -> list[Feature]:
         RecallFeature(),
         PermissionsFeature(),
         HooksFeature(daemon.threads),
+        CommitsFeature(),
         GoalsFeature(),
         BridgeFeature(),
         SendersFeature(),

@@ -255,7 +255,8 @@ async def _judge(
         case Ask():
             if refusal := await _ask(turn, action, verdict, gates):
                 gates.refused_by = "approval"
-                return refusal
+                why = f" The reason for asking: {objection.reason}" if objection else ""
+                return replace(refusal, text=refusal.text + why)
         case _:
             assert_never(verdict)
     if action.need and not turn.authority.covers(prepared_with):

@@ -61,6 +61,11 @@ class Secrets:
     def __bool__(self) -> bool:
         return bool(self._known)
 
+    @property
+    def any_readable(self) -> bool:
+        """Tells whether a sandboxed command could read any of the values for itself."""
+        return bool(self._readable)
+
     def survey(
         self,
         workspace: str,

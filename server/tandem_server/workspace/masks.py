@@ -119,11 +119,8 @@ def _refusal(name: str, mask: str) -> EditError:
     )
 
 
-async def copied_secrets(secrets: Secrets, diff: str, root: str) -> list[str]:
-    """Says which real values a diff adds to files that git does not ignore, one for each file.
-
-    Wherever such a file is shown, the mask looks like the placeholder of a template.
-    """
+def added_secrets(secrets: Secrets, diff: str) -> dict[str, str]:
+    """Returns the names of the real values that a diff adds, for each file that gains any."""
 
     def names_on(sign: str, section: str) -> set[str]:
         lines = (line[1:] for line in section.split("\n") if line.startswith(sign))
@@ -134,7 +131,15 @@ async def copied_secrets(secrets: Secrets, diff: str, root: str) -> list[str]:
         path, added = names_in(section)[1], names_on("+", section)
         if path and not path.startswith("../") and (added := added - names_on("-", section)):
             found[path] = ", ".join(sorted(added))
-    if not found:
+    return found
+
+
+async def copied_secrets(secrets: Secrets, diff: str, root: str) -> list[str]:
+    """Says which real values a diff adds to files that git does not ignore, one for each file.
+
+    Wherever such a file is shown, the mask looks like the placeholder of a template.
+    """
+    if not (found := added_secrets(secrets, diff)):
         return []
     listing = ("-z", "--cached", "--others", "--exclude-standard", "--", *islice(found, 200))
     offered = (await git(root, "ls-files", *listing, check=False)).text.split("\0")

@@ -36,6 +36,13 @@ async def work_tree(cwd: str) -> Path:
     return top
 
 
+async def head_or_empty_tree(top: Path) -> str:
+    base = await git(top, "rev-parse", "--verify", "--quiet", "HEAD", check=False)
+    if base.status:  # No commit yet.
+        base = await git(top, "hash-object", "-t", "tree", os.devnull)
+    return base.text
+
+
 def section_token(top: Path, section: str) -> str:
     """Returns a token that changes whenever a file or its section of the uncommitted diff does."""
     name = names_in(section)[1]
@@ -60,19 +67,18 @@ async def uncommitted_diff(cwd: str, boundaries: Boundaries) -> str:
             if hidden.is_relative_to(top)
         ),
     ]
-    base = await git(top, "rev-parse", "--verify", "--quiet", "HEAD", check=False)
-    if base.status:  # No commit yet.
-        base = await git(top, "hash-object", "-t", "tree", os.devnull)
+    base = await head_or_empty_tree(top)
     # A character takes at most four bytes, so if git's output is cut, the diff is marked as cut.
     limit = 4 * MAX_DIFF_CHARS + 4
-    tracked = await git(top, "diff-index", "-p", "-M", base.text, "--", *paths, limit=limit)
+    tracked = await git(top, "diff-index", "-p", "-M", base, "--", *paths, limit=limit)
     others = await git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", *paths)
-    untracked = _additions(top, others.text.split("\0")[:-1])
+    untracked = additions(top, others.text.split("\0")[:-1])
     sections = chain([tracked.output.decode(errors="replace")], untracked)
     return await asyncio.to_thread(join_up_to_limit, sections)
 
 
-def _additions(top: Path, names: list[str]) -> Iterator[str]:
+def additions(top: Path, names: list[str]) -> Iterator[str]:
+    """Yields the part of a diff that adds each of these untracked files. It blocks."""
     for name in names:
         path = top / name
         try:
