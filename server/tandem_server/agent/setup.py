@@ -21,6 +21,7 @@ from tandem_server.core.config_files import (
     with_own_profile,
     with_profile,
 )
+from tandem_server.core.conversation import ModelChoice
 from tandem_server.core.errors import ConfigError, Forbidden
 from tandem_server.core.globs import Glob
 from tandem_server.ledger.state import ThreadState
@@ -98,6 +99,10 @@ class Setup(Struct, frozen=True):
     # The paths that `Read` rules deny, and the patterns of `hidden_paths` in the checkout.
     denied: tuple[Glob, ...] = ()
     hidden: tuple[Glob, ...] = ()
+    # The config keys that were set for the thread or the turn, and not in a file.
+    chosen: Values = field(default_factory=dict)
+    # No config key names a provider, so a model's name decides, or else the thread's past.
+    detects_provider: bool = False
     # The rest is filled in only for a turn that needs a model.
     rules: tuple[Rule, ...] = ()
     target: Target | None = None
@@ -164,6 +169,7 @@ def load_setup(
     ).limits.max_cost_usd
 
     asked = with_profile(settings or {}, profiles)
+    chosen: Values = {}
     if creator.role != "human":
         # What a script chose for its thread gives nobody else more than they would have had.
         chosen = with_profile(state.header.settings, profiles)
@@ -172,10 +178,13 @@ def load_setup(
         elif principal.is_restricted and "approval_policy" in chosen:
             chosen = dict(chosen)
             asked = merge({"approval_policy": chosen.pop("approval_policy")}, asked)
-        values = merge(values, chosen)
-    values = merge(values, with_profile(state.settings, profiles))
+    chosen = merge(chosen, with_profile(state.settings, profiles))
+    values, chosen = merge(values, chosen), merge(chosen, asked)
 
     config = to_config(merge(values, asked))
+    detects_provider = not config.model_provider
+    if state.kept_choice:
+        config = _with_kept_model(config, state.kept_choice, chosen)
     authority = authority_for(principal, to_config(values), config, cwd, max_sandbox)
     warnings = [*layer.warnings, *project_warnings]
     if principal.is_restricted:
@@ -211,10 +220,21 @@ def load_setup(
         inside = filter(None, (glob.below(authority.workspace) for glob in denied))
         patterns = (*config.hidden_paths, *map(str, inside))
         config = config.model_copy(update={"hidden_paths": patterns})
-    said = tuple(warnings)
-    return Setup(
-        home, principal, env, config, workspace, project, said, enclosing, guards, denied, hidden
-    )
+    found = tuple(warnings), enclosing, guards, denied, hidden, chosen, detects_provider
+    return Setup(home, principal, env, config, workspace, project, *found)
+
+
+def _with_kept_model(config: Config, kept: ModelChoice, chosen: Values) -> Config:
+    """Puts a thread's own provider and model in place of the defaults.
+
+    Otherwise a changed default, or a new key, would send an old conversation to another company.
+    """
+    model, provider = chosen.get("model") or kept.model, chosen.get("model_provider")
+    if provider not in (None, kept.provider) or (model != kept.model and not config.model_provider):
+        return config
+    if (config.model, config.model_provider) == (model, kept.provider):
+        return config
+    return config.model_copy(update={"model": model, "model_provider": kept.provider})
 
 
 def _limits_of(home: Home, project: Project, base: Config) -> Values:

@@ -66,12 +66,14 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
         case r.ModelRequested():
             close_step(turn)
             state.choice = turn.choice = record.choice
+            turn.first_choice = turn.first_choice or record.choice
             turn.awaits_screening = False
             state.prompt = state.prompt if turn.is_task else record.prompt
             if record.summary_request is None:
                 take_unseen(turn)
         case r.ModelReplied():
             _reply(state, turn, record)
+            _keep_choice(state, turn)
         case r.StepImported():
             _import_step(state, turn, record)
         case r.Compacted():
@@ -87,7 +89,7 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
         case r.Withheld(pending=True):
             turn.awaits_screening = True
         case r.Withheld():
-            turn.awaits_screening = False
+            turn.awaits_screening, turn.withheld, state.withheld_seq = False, True, state.seq + 1
             turn.unseen = [each for each in turn.unseen if each not in turn.sender_messages[:1]]
             del turn.sender_messages[:1]
             match turn.view.items[:1]:  # It may hold a password, and so must not be the title.
@@ -95,6 +97,18 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
                     state.preview = ""
         case _:
             assert_never(record)
+
+
+def _keep_choice(state: ThreadState, turn: TurnState) -> None:
+    """Makes the model of an answered turn the thread's, unless it was chosen for that turn alone.
+
+    Even then it counts if the thread has none yet, and its creator chose it.
+    """
+    if (request := turn.request) and (
+        (request.settings or {}).keys().isdisjoint(("model", "model_provider", "profile"))
+        or (state.kept_choice is None and request.principal.key == state.header.creator.key)
+    ):
+        state.kept_choice = turn.first_choice or state.kept_choice
 
 
 def add_message(

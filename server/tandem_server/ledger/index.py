@@ -38,7 +38,7 @@ Rows = tuple[tuple[object, ...], Iterator[tuple[str, str]]]
 
 # A rebuild reads this many ledgers at a time.
 BATCH = 100
-VERSION = 3
+VERSION = 4
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -135,9 +135,10 @@ def texts_after(state: ThreadState, seq: int) -> Iterator[str]:
 
 
 def _texts(turn: TurnState, seq: int) -> list[str]:
+    """Leaves out a message that a hook refused, since it may hold a password."""
     return [
         item.text
-        for item in turn.view.items
+        for item in turn.view.items[turn.withheld :]
         if isinstance(item, UserMessage | AgentMessage) and turn.places[item.id][1] > seq
     ]
 
@@ -330,7 +331,8 @@ class Index:
                 continue
             found = await db.execute_fetchall("SELECT seq FROM threads WHERE id = ?", [state.id])
             indexed = next(iter(found), [0])[0]
-            if indexed > state.seq:  # The ledger has lost its end since.
+            # The ledger may have lost its end since, or a hook refused an indexed message.
+            if indexed > state.seq or 0 < indexed < state.withheld_seq:
                 await self._remove(db, [state.id])
                 indexed = 0
             if (path := self._home.ledger(state.id)).exists():

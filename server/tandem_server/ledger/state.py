@@ -63,6 +63,10 @@ class ThreadState:
     # These may lag behind the history, so read `totals` instead.
     counted: Totals = field(default_factory=Totals)
     choice: ModelChoice | None = None
+    # The thread stays with this provider and model when the defaults change.
+    kept_choice: ModelChoice | None = None
+    # The first event after the latest withheld message. An index from before it may hold that.
+    withheld_seq: int = 0
     context_window: int | None = None
     bill: Bill = field(default_factory=Bill)
     last_bill: Bill = field(default_factory=Bill)

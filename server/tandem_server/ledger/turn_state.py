@@ -69,6 +69,8 @@ class TurnState(Struct, eq=False, weakref=True):
     places: dict[str, tuple[int, int]] = field(default_factory=dict)
     # A hook must pass its message, and neither a refusal nor a request shows that it has answered.
     awaits_screening: bool = False
+    # A hook refused its message, or never passed it.
+    withheld: bool = False
     bill: Bill = field(default_factory=Bill)
     approval: r.ApprovalRequested | None = None
     verdict: r.GoalChecked | None = None
@@ -105,6 +107,8 @@ class TurnState(Struct, eq=False, weakref=True):
     context: dict[str, r.Injected] = field(default_factory=dict)
     # The turn was compacted, so its entries stand in for all earlier turns too.
     restarts_history: bool = False
+    # These are the models of its first and its latest request. A fallback makes them differ.
+    first_choice: ModelChoice | None = None
     choice: ModelChoice | None = None
     step: OpenStep | None = None
 

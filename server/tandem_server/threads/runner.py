@@ -19,7 +19,7 @@ from tandem_server.agent.terminals import Terminals
 from tandem_server.agent.tool import Tool
 from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.checkpoints import TurnFiles
-from tandem_server.core.errors import Forbidden, TandemError
+from tandem_server.core.errors import ConfigError, Forbidden, TandemError
 from tandem_server.core.runner_files import version_changes
 from tandem_server.core.tasks import uninterrupted
 from tandem_server.ledger import records as r
@@ -112,7 +112,15 @@ class TurnRunner:
             return setup
         if state.binding:
             require_bindable(setup.authority)
-        return replace(setup, target=await resolve(setup.config, env, services.catalog))
+        try:
+            return replace(setup, target=await resolve(setup.config, env, services.catalog))
+        except ConfigError as error:
+            if not (kept := state.kept_choice) or kept.provider != setup.config.model_provider:
+                raise
+            raise type(error)(
+                f"{error} This thread has been using {kept.provider}, and does not follow the "
+                "default. To move it, use /model, or pass -c model_provider=NAME."
+            ) from error
 
     def start(self, state: TurnState, setup: Setup) -> Turn:
         """Records that the turn has started, and with what authority."""

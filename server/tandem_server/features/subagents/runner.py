@@ -196,6 +196,8 @@ class SubagentRunner:
             for warning in (*await asyncio.to_thread(current_notes, worktree), *problems):
                 turn.warn_once(warning)
         chosen = role.model_dump(include={"model", "model_reasoning_effort"}, exclude_none=True)
+        if role.model and setup.detects_provider:
+            chosen["model_provider"] = None
         config = setup.config.model_copy(update=chosen)
         target = await resolve(config, turn.env, turn.services.catalog) if chosen else setup.target
         humans = ParentsHumans(self._parent, turn.state, item, subagent, self._threads)
