@@ -166,6 +166,8 @@ class ProjectTable(Table):
     """The user's settings for one project folder."""
 
     trust_level: Annotated[Literal["trusted", "untrusted"], AnyCase] = "untrusted"
+    # The `auto_approve` of each server in the project's `.mcp.json`.
+    mcp_auto_approve: dict[str, bool | tuple[str, ...]] = Field(default_factory=dict)
 
 
 class FallbackTable(Table):

@@ -102,9 +102,19 @@ class Project(Struct, frozen=True, dict=True):
 
     @cached_property
     def guard_files(self) -> dict[Path, GuardFile]:
-        """Reads other agents' files of rules and hooks, whether or not the project is trusted."""
-        paths = (path for f in self.folders for path in guard_paths(existing(f, GUARD_PLACES)))
+        """Reads other agents' files of rules and hooks, whether or not the project is trusted.
+
+        A file whose hooks were approved and that is gone reads as empty, and so as changed.
+        """
+        paths = [path for f in self.folders for path in guard_paths(existing(f, GUARD_PLACES))]
+        paths += (path for path in self._gone_hook_files() if path.parents[1] in self.folders)
         return {path: read_guard_file(path) for path in paths}
+
+    def _gone_hook_files(self) -> list[Path]:
+        if self.root != self.identity:  # A worktree has only what is committed.
+            return []
+        hooked = (key.removesuffix("#hooks") for key in self.digests if key.endswith("#hooks"))
+        return [self.root / name for name in hooked if not os.path.exists(self.root / name)]
 
     def files(self) -> list[Path]:
         """Returns the files and folders that trust would let in."""
@@ -177,9 +187,7 @@ class Project(Struct, frozen=True, dict=True):
             )
             or (file.env and not self.approves(path, "env"))
         )
-        hooked = (key.removesuffix("#hooks") for key in self.digests if key.endswith("#hooks"))
-        if self.root == self.identity:
-            changed += (self.root / name for name in hooked if not os.path.exists(self.root / name))
+        changed += (path for path in self._gone_hook_files() if path not in self.guard_files)
         folders = self.approved_folders()
         return changed + [path for path in self._folders().values() if path not in folders]
 
@@ -236,6 +244,11 @@ def find_checkout(cwd: Path) -> Checkout:
     return Checkout(root=str(repository.root), main=main)
 
 
+def project_path(key: str) -> Path:
+    """Returns the folder that a key of config's `[projects]` names. Blocks."""
+    return Path(os.path.realpath(os.path.expanduser(key)))
+
+
 def find_project(
     home: Home,
     config: Config,
@@ -251,8 +264,7 @@ def find_project(
     command can move it to another project.
     """
     levels = {
-        Path(os.path.realpath(os.path.expanduser(path))): entry.trust_level == "trusted"
-        for path, entry in config.projects.items()
+        project_path(key): each.trust_level == "trusted" for key, each in config.projects.items()
     }
     folders = [cwd, *cwd.parents]
     root = identity = next((folder for folder in folders if folder in levels), cwd)

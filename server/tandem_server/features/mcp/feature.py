@@ -242,7 +242,14 @@ def load_servers(setup: Setup) -> tuple[Servers, list[str]]:
             keys = own.model_fields_set & McpServerConfig.model_fields.keys()
             server = server.model_copy(update={key: getattr(own, key) for key in keys})
         enabled = project.servers.get(name) == digest(server)
-        servers[name] = server.model_copy(update={"enabled": enabled})
+        approved = _auto_approve(setup, name)
+        if own and own.auto_approve and not approved:
+            warnings.append(
+                f"mcp_servers.{name}.auto_approve does not cover the server of {source}, since any "
+                f"project can use that name. Set mcp_auto_approve.{name} under "
+                f'[projects."{project.identity}"] in config.toml.'
+            )
+        servers[name] = server.model_copy(update={"enabled": enabled, "auto_approve": approved})
         if not enabled:
             why = "changed since you enabled it" if name in project.servers else "is not enabled"
             warnings.append(
@@ -250,6 +257,16 @@ def load_servers(setup: Setup) -> tuple[Servers, list[str]]:
                 f"`tandem mcp enable {shlex.quote(name)}`."
             )
     return servers, warnings
+
+
+def _auto_approve(setup: Setup, name: str) -> bool | tuple[str, ...]:
+    """Returns what runs unasked of a project's server, as set for this run, thread or project."""
+    if "auto_approve" in setup.chosen.get("mcp_servers", {}).get(name, {}):
+        return setup.config.mcp_servers[name].auto_approve
+    for path, table in setup.config.projects.items():
+        if name in table.mcp_auto_approve and trust.project_path(path) == setup.project.identity:
+            return table.mcp_auto_approve[name]
+    return False
 
 
 async def enable(caller: Caller, request: m.McpEnable) -> Empty:

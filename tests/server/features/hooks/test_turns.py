@@ -12,6 +12,7 @@ from support.watching import items, refused, until
 from tandem_protocol.approvals import ApprovalRequest
 from tandem_protocol.errors import ErrorCode
 from tandem_protocol.methods.daemon import TrustSet
+from tandem_protocol.methods.threads import ThreadList
 from tandem_sdk.testing.model import call, calls, shell, text
 
 GUARD = """\
@@ -208,11 +209,35 @@ async def test_a_mistake_in_the_approved_version_names_the_way_out(tandem, proje
     assert (await tandem.cli("exec", "Go")).code == 0
 
 
-async def test_another_agents_approved_hooks_do_not_go_missing_in_silence(human, thread, project):
+async def test_another_agents_approved_guard_outlasts_its_file(human, thread, model, project):
     write(project / ".claude/settings.json", hooks_json(PreToolUse=("Bash", NO_DEPLOYS)))
     await human.call(TrustSet(cwd=str(project)))
     (project / ".claude/settings.json").unlink()
-    assert "Skipped .claude/settings.json" in "".join((await thread.run("Go")).warnings)
+    model.queue(shell("echo deploy prod"))
+    (warning,) = (await thread.run("Go")).warnings
+    assert "Skipped .claude/settings.json, since" in warning and "still restricts" in warning
+    assert "A hook blocked it" in model.requests[-1].tool_outputs[-1]
 
     await human.call(TrustSet(cwd=str(project)))
     assert not (await (await human.start_thread(project)).run("Go")).warnings
+
+
+async def test_a_refused_message_is_not_found_by_search(tandem, human, thread, project):
+    async def found(word):
+        return (await human.call(ThreadList(search_term=word, excerpts=True))).data
+
+    wait = "until [ -e go ]; do sleep 0.02; done; echo No. >&2; exit 2"
+    hooks = hooks_json(UserPromptSubmit=f"if grep -q hunter2; then {wait}; fi")
+    write(project / ".tandem/hooks.json", hooks)
+    await human.call(TrustSet(cwd=str(project)))
+    await thread.run("A walrus")
+    turn = await thread.start_turn("My password is hunter2")
+    await found("hunter2")  # This indexes it before the hook has answered.
+    write(project / "go", "")
+    assert (await thread.finish(turn.id)).status == "failed"
+
+    assert not await found("hunter2") and await found("walrus")
+    await tandem.kill()
+    tandem.home.index.unlink()
+    assert thread.id not in (await tandem.cli("threads", "--search", "hunter2")).stdout
+    assert "walrus" in (await tandem.cli("threads", "--search", "walrus")).stdout

@@ -268,3 +268,24 @@ async def test_config_can_approve_the_tools_of_a_projects_server_but_not_enable_
     model.queue(call("mcp__odd__echo", text="walrus"))
     ran = await tandem.cli("exec", *flags, "Go")
     assert "walrus" in model.requests[-1].tool_outputs[-1] and "skipped" not in ran.stderr
+
+
+async def test_the_home_approves_a_projects_server_only_under_that_projects_name(
+    run, tandem, model, project
+):
+    async def echo(config):
+        tandem.configure(config)
+        with tandem.home.config.open("a") as file:  # The project's table is the last.
+            file.write("" if config else 'mcp_auto_approve.odd = ["echo"]')
+        model.queue(call("mcp__odd__echo", text="walrus"))
+        ran = await tandem.cli("exec", "Go")
+        return "walrus" in model.requests[-1].tool_outputs[-1], "mcp_auto_approve" in ran.stderr
+
+    server = {"command": PLAIN[0], "args": PLAIN[1:]}
+    write(project / ".mcp.json", json.dumps({"mcpServers": {"odd": server}}))
+    await run("trust")
+    await run("mcp", "enable", "odd", "--yes")
+
+    assert await echo("mcp_servers.odd.auto_approve = true") == (False, True)
+    assert await echo('projects."/elsewhere".mcp_auto_approve.odd = true') == (False, False)
+    assert await echo("") == (True, False)
