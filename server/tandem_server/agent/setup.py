@@ -21,7 +21,6 @@ from tandem_server.core.config_files import (
     with_own_profile,
     with_profile,
 )
-from tandem_server.core.conversation import ModelChoice
 from tandem_server.core.errors import ConfigError, Forbidden
 from tandem_server.core.globs import Glob
 from tandem_server.ledger.state import ThreadState
@@ -183,8 +182,7 @@ def load_setup(
 
     config = to_config(merge(values, asked))
     detects_provider = not config.model_provider
-    if state.kept_choice:
-        config = _with_kept_model(config, state.kept_choice, chosen)
+    config = _with_kept_model(config, state, chosen)
     authority = authority_for(principal, to_config(values), config, cwd, max_sandbox)
     warnings = [*layer.warnings, *project_warnings]
     if principal.is_restricted:
@@ -224,15 +222,16 @@ def load_setup(
     return Setup(home, principal, env, config, workspace, project, *found)
 
 
-def _with_kept_model(config: Config, kept: ModelChoice, chosen: Values) -> Config:
+def _with_kept_model(config: Config, state: ThreadState, chosen: Values) -> Config:
     """Puts a thread's own provider and model in place of the defaults.
 
     Otherwise a changed default, or a new key, would send an old conversation to another company.
     """
+    kept = state.kept_choice
+    if not kept or (state.keeps_only_provider and config.model_provider == kept.provider):
+        return config
     model, provider = chosen.get("model") or kept.model, chosen.get("model_provider")
     if provider not in (None, kept.provider) or (model != kept.model and not config.model_provider):
-        return config
-    if (config.model, config.model_provider) == (model, kept.provider):
         return config
     return config.model_copy(update={"model": model, "model_provider": kept.provider})
 

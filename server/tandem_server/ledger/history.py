@@ -104,11 +104,13 @@ def _keep_choice(state: ThreadState, turn: TurnState) -> None:
 
     Even then it counts if the thread has none yet, and its creator chose it.
     """
-    if (request := turn.request) and (
-        (request.settings or {}).keys().isdisjoint(("model", "model_provider", "profile"))
-        or (state.kept_choice is None and request.principal.key == state.header.creator.key)
-    ):
-        state.kept_choice = turn.first_choice or state.kept_choice
+    if (request := turn.request) and turn.first_choice:
+        once = any(
+            key in (request.settings or ()) for key in ("model", "model_provider", "profile")
+        )
+        by_creator = request.principal.key == state.header.creator.key
+        if not once or (state.kept_choice is None and by_creator):
+            state.kept_choice, state.keeps_only_provider = turn.first_choice, once
 
 
 def add_message(

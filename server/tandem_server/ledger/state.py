@@ -65,6 +65,8 @@ class ThreadState:
     choice: ModelChoice | None = None
     # The thread stays with this provider and model when the defaults change.
     kept_choice: ModelChoice | None = None
+    # That model was chosen for one turn, so the default replaces it if it has the same provider.
+    keeps_only_provider: bool = False
     # The first event after the latest withheld message. An index from before it may hold that.
     withheld_seq: int = 0
     context_window: int | None = None

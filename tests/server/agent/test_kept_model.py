@@ -58,3 +58,26 @@ async def test_a_model_that_never_answered_is_not_kept(thread, model, change_def
     change_default()
     await thread.run("Two")
     assert sent(model)[1:] == [("new", "other")]
+
+
+async def test_a_thread_that_began_on_another_provider_does_not_go_to_the_default(
+    tandem, thread, model
+):
+    tandem.configure(OTHER.format(model.base_url))
+    await thread.run("One", model="own", model_provider="other")
+    await thread.run("Two")
+    assert sent(model) == [("own", "other")] * 2
+
+
+async def test_a_new_key_does_not_move_a_thread_whose_provider_was_detected(tandem, model):
+    tandem.home.config.write_text(
+        f'model_providers.groq = {{ base_url = "{model.base_url}", wire_api = "responses" }}\n'
+        f'model_providers.openai = {{ base_url = "{model.base_url}", wire_api = "chat" }}\n'
+    )
+    keys = {"GROQ_API_KEY": "first-key"}
+    await tandem.cli("exec", "One", env=keys)
+    keys["OPENAI_API_KEY"] = "second-key"
+    kept = await tandem.cli("exec", "--last", "Two", env=keys)
+    new = await tandem.cli("exec", "New", env=keys)
+    assert "at groq" in kept.stderr and "at openai" in new.stderr
+    assert ["messages" in each.body for each in model.requests] == [False, False, True]

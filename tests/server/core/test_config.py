@@ -160,13 +160,15 @@ async def test_later_layers_win_and_each_turn_reads_the_file_again(tandem, model
     assert refusal.value.code == ErrorCode.CONFIG
 
     await human.call(ConfigWrite(values={"profile": "careful"}))
-    assert await got(thread) == ("big", "read-only")
+    assert await got(thread) == ("scripted", "read-only")
+    assert await got(await human.start_thread(project)) == ("big", "read-only")
     (project / ".tandem").mkdir()
     (project / ".tandem/config.toml").write_text(
         'model = "theirs"\nsandbox_mode = "danger-full-access"\nmodel_provider = "openai"'
     )
     await human.call(TrustSet(cwd=str(project)))
-    assert await got(thread) == ("theirs", "read-only")
+    assert await got(thread) == ("scripted", "read-only")
+    assert await got(await human.start_thread(project)) == ("theirs", "read-only")
     assert "model_provider, sandbox_mode" in thread.transcript.history[-1].warnings[0]
     assert await got(await human.start_thread(project, model="mine")) == ("mine", "read-only")
 

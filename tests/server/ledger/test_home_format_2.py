@@ -83,7 +83,7 @@ async def test_its_thread_is_undone_takes_its_proposal_and_goes_on(tandem, proje
         return [path.read_text() if path.exists() else None for path in paths]
 
     human = await tandem.client()
-    thread = await human.resume_thread(STORED["thread"])
+    thread = await human.resume_thread(STORED["thread"], model_provider="test")
     changing = {"thread_id": thread.id, "turn_id": thread.transcript.history[1].id}
 
     await human.call(TurnUndo(**changing, others="revert"))

@@ -235,7 +235,7 @@ async def test_proposals_of_format_1_open_and_can_be_accepted_one_after_the_othe
     path = plant(tandem.home, content, json.loads(content.splitlines()[0])["id"])
     client = await tandem.client()
     assert len((await client.call(BoardRead())).data[0].needs) == 2
-    thread = await client.resume_thread(path.stem)
+    thread = await client.resume_thread(path.stem, model_provider="test")
     first, second = (await client.call(ProposalList(thread_id=thread.id))).data
 
     assert (await accept(thread, first)).status == "completed"
