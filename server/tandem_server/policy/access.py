@@ -125,6 +125,15 @@ def require_bindable(authority: Authority) -> None:
         )
 
 
+def require_project(workspace: Path) -> None:
+    """Raises Forbidden if other agents' tasks must not work in this folder."""
+    if Path.home().resolve().is_relative_to(workspace):
+        raise Forbidden(
+            f"Tasks can read the thread's folder, and {workspace} holds your whole home. "
+            "Use a thread that works in a project's folder."
+        )
+
+
 def require_may_choose(principal: Principal, values: Values) -> None:
     """Raises Forbidden if the principal may not set one of these config keys.
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ from tandem_server.ledger.history import history_of
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import resolve
 from tandem_server.models.request import HistoryEncoder
-from tandem_server.policy.access import require_bindable, require_folder
+from tandem_server.policy.access import require_bindable, require_folder, require_project
 from tandem_server.threads.feature import Feature, Run, features_for
 from tandem_server.threads.live import LiveThread
 from tandem_server.tools.base import TypedTool, bind
@@ -96,6 +97,8 @@ class TurnRunner:
             )
             if request.principal.role == "script":  # A person may have moved the thread since.
                 require_folder(request.principal, setup.authority.workspace, services.home)
+            elif request.principal.role == "agent":
+                require_project(Path(setup.authority.workspace))
             if not traits.needs_model:
                 return setup
             if not (state.turns.in_use or request.principal.role == "agent"):

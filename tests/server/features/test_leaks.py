@@ -5,13 +5,14 @@ import os
 import socket
 
 from support.extending import ODD_SERVER, hooks_json, outputs, server_table, write
-from support.watching import git, until
+from support.watching import git, refused, until
 from tandem_protocol.approvals import ApprovalRequest
+from tandem_protocol.errors import ErrorCode
 from tandem_protocol.events import ProcessesChanged
 from tandem_protocol.home import Home
 from tandem_protocol.methods.codex import CommandExec
 from tandem_protocol.methods.daemon import TrustSet
-from tandem_protocol.methods.threads import PortList
+from tandem_protocol.methods.threads import PortList, ThreadSettingsUpdate
 from tandem_protocol.methods.worktrees import WorktreeApply, WorktreeCreate, WorktreeDiff
 from tandem_sdk.testing.model import call, calls, shell, text
 
@@ -191,3 +192,10 @@ async def test_a_real_value_that_lands_where_git_would_commit_it_is_warned_of(
     assert "API_TOKEN is now in .env.example," in warning and TOKEN not in warning
     assert not (await thread.run("Commit everything")).warnings
     assert model.requests[-1].count("API_TOKEN is now in .env.example,") == 1
+
+
+async def test_an_agent_gets_no_turn_in_the_home_folder(tandem, human, thread, model):
+    agent = await (await tandem.guest("agent", thread_id=thread.id)).resume_thread(thread.id)
+    await human.call(ThreadSettingsUpdate(thread_id=thread.id, cwd=str(tandem.user)))
+    await refused(agent.run("Read it all"), ErrorCode.FORBIDDEN, "holds your whole home")
+    assert not model.requests

@@ -22,7 +22,7 @@ from tandem_server.core.conversation import ToolResult
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.text import marked
 from tandem_server.ledger import records as r
-from tandem_server.policy.access import require_bindable
+from tandem_server.policy.access import require_bindable, require_project
 from tandem_server.policy.approval import Send
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
@@ -158,7 +158,7 @@ async def bind(caller: Caller, request: m.BridgeBind, thread: LiveThread) -> New
                 f"The thread has the bridge {bound.name} already. Use another thread, or run "
                 "`tandem bridge unbind`."
             )
-        _require_project(Path(thread.state.cwd))
+        require_project(Path(thread.state.cwd))
         require_bindable((await thread.setup_for(caller)).authority)
         token = await asyncio.to_thread(caller.daemon.tokens.create, wanted)
         await caller.daemon.token_changed(token.name)
@@ -166,14 +166,6 @@ async def bind(caller: Caller, request: m.BridgeBind, thread: LiveThread) -> New
         await thread.ledger.sync()
     thread.release_restored(caller)
     return token
-
-
-def _require_project(workspace: Path) -> None:
-    if Path.home().resolve().is_relative_to(workspace):
-        raise Forbidden(
-            f"Tasks can read the thread's folder, and {workspace} holds your whole home. "
-            "Bind a thread that works in a project's folder."
-        )
 
 
 async def read(_: Caller, __: m.BridgeRead, thread: LiveThread) -> Bridge:
