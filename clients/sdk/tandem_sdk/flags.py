@@ -1,7 +1,7 @@
 """Defines the flags by which a command line picks a folder, a model, permissions and a thread."""
 
 import os
-import re
+import shlex
 import tomllib
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
@@ -37,7 +37,7 @@ def _completions(words: Iterable[str], typed: str) -> list[str]:
         {w for w in words if w.casefold().startswith(typed.casefold()) and w.isprintable()}
     )
     if os.environ.get("_TANDEM_COMPLETE") == "bash_complete":  # The other shells quote a word.
-        return [re.sub(r"[^\w.-]", r"\\\g<0>", word) for word in fits]
+        return list(map(shlex.quote, fits))
     return fits
 
 

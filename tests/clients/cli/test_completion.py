@@ -74,7 +74,7 @@ async def test_names_are_completed_with_and_without_a_daemon(tandem, human, thre
 
     await human.call(ThreadNameSet(thread_id=thread.id, name="Zoo $(fee)"))
     await human.call(WorktreeCreate(cwd=str(project), name="zebra"))
-    both = [r"Zoo\ \$\(fee\)", "zebra"]
+    both = ["'Zoo $(fee)'", "zebra"]
     assert await offered("undo z") == both
     await human.stop_daemon()
 
