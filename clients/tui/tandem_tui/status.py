@@ -102,6 +102,8 @@ class Activity(Label, Listener):
     def thread_opened(self) -> None:
         self.draw()
 
+    session_changed = thread_opened
+
     def thread_event(self, event: Event) -> None:
         if isinstance(event, RetryScheduled):
             self._retry = event.turn_id, time.monotonic() + event.delay_ms / 1000

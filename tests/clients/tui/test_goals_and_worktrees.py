@@ -81,7 +81,11 @@ async def test_unapplied_work_is_removed_only_with_a_yes(tui, human, project):
 
 
 async def test_the_worktree_flag_starts_there_and_leaves_no_unused_one(tandem, human, model):
+    waits = "case $PWD in */idle) until rm go; do sleep .1; done; esac"
+    tandem.configure(f'[worktrees]\nsetup = "{waits}"')
     async with on_terminal(tandem, "--worktree-name", "idle") as terminal:
+        await terminal.expect("Running its set-up command: case")
+        next(tandem.user.glob(".local/share/tandem/worktrees/*/idle")).joinpath("go").touch()
         await terminal.expect("works in the worktree idle")
     model.queue(shell("touch made"))
     async with on_terminal(tandem, "--worktree", "go") as terminal:
