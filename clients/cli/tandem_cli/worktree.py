@@ -102,8 +102,11 @@ def apply(name: str, markers: bool) -> None:
     for path in result.changed:
         say(f"  {one_line(path)}")
     changed = counted(len(result.changed), "file")
+    part = " in part" if result.skipped else ""
     say(
-        f"Applied {name}: {changed} changed." if result.changed else f"{name} has nothing to apply."
+        f"Applied {name}{part}: {changed} changed."
+        if result.changed
+        else f"{name} has nothing to apply."
     )
     if result.conflicts:
         _show_conflicts(result)
@@ -156,5 +159,5 @@ def _list(title: str, rows: list[str]) -> None:
 
 
 def _warn_of_skipped(paths: list[str]) -> None:
-    why = "it is protected, too large, or a repository of its own"
+    why = "it is protected, ignored, too large, or a repository of its own"
     warn(f"{one_line(path)} is left out: {why}." for path in paths)

@@ -41,7 +41,7 @@ class WorktreeStatus(Wire):
     # Whether any of the four below is set. If so, removing needs `force`.
     unapplied: bool
     files: list[str]
-    # Changed, but never applied: protected, too large, or a repository of its own.
+    # Changed, but never applied: protected, ignored, too large, or a repository of its own.
     skipped: list[str]
     commits: list[str]
     # Why it could not be examined.

@@ -379,7 +379,7 @@ def plan_apply(
 
 
 def describe_skipped(names: Sequence[str]) -> str:
-    return f"Left out, as protected, too large or in a submodule: {first_rows(names)}."
+    return f"Left out, as protected, ignored, too large or in a submodule: {first_rows(names)}."
 
 
 def _write(merge: Merge, change: PathChange) -> Write:

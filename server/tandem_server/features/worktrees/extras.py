@@ -16,7 +16,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tandem_server.core.boundaries import is_secret_file
 from tandem_server.core.repository import read_small
+from tandem_server.features.worktrees.apply import file_at, same
 from tandem_server.features.worktrees.checkout import OpenCheckout
 from tandem_server.features.worktrees.records import Lack, Worktree, first_rows
 from tandem_server.workspace.copier import Copier, NotCopied, is_dependency
@@ -24,6 +26,7 @@ from tandem_server.workspace.files import MAX_FILE_BYTES, file_errors
 from tandem_server.workspace.git import NO_SUBMODULES
 from tandem_server.workspace.text import printable
 
+IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 FILTERED = (".", ":(exclude,attr:!filter)", ":(exclude,attr:-filter)")
 # An LFS pointer and a file that git-crypt has encrypted begin with these.
 STORED_FORMS = (b"version https://git-lfs.", b"\0GITCRYPT")
@@ -114,9 +117,7 @@ class Extras:
     async def add_dependencies(self) -> list[str]:
         """Copies installed packages and then build caches. Returns the paths that it copied."""
         origin, top = self._source.top, self._target.top
-        ignored = await self._source.fields(
-            "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
-        )
+        ignored = await self._source.fields(*IGNORED)
 
         def choose() -> list[str]:
             packages, caches, chosen = [], [], "\0"
@@ -216,6 +217,22 @@ class Extras:
 
         with file_errors(str(index)):
             await asyncio.to_thread(work)
+
+
+async def changed_secret_files(checkout: OpenCheckout, origin: Path, stamp: Path) -> list[str]:
+    """Returns the ignored files such as `.env` that were written after `stamp`, and now differ from
+    the origin's. Unlike other ignored files, they are someone's work and cannot be made again.
+    """
+
+    def is_work(name: str) -> bool:
+        if is_secret_file(os.path.basename(name)):
+            with suppress(OSError):
+                is_later = (checkout.top / name).lstat().st_ctime_ns > stamp.stat().st_mtime_ns
+                return is_later and not same(file_at(checkout.top / name), file_at(origin / name))
+        return False
+
+    names = filter(is_work, await checkout.fields(*IGNORED))
+    return await asyncio.to_thread(list, map(printable, names))
 
 
 def current_notes(worktree: Worktree) -> list[str]:

@@ -15,7 +15,7 @@ from tandem_server.agent.turn import Services, Turn
 from tandem_server.core.authority import Authority
 from tandem_server.core.errors import Busy, Forbidden, TandemError
 from tandem_server.features.worktrees.extras import current_notes, environment_in, environment_notes
-from tandem_server.features.worktrees.records import Worktree, first_rows
+from tandem_server.features.worktrees.records import SET_UP, Worktree, first_rows
 from tandem_server.features.worktrees.registry import Worktrees
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.params import folder_for, setup_at
@@ -25,6 +25,7 @@ from tandem_server.sandbox.processes import Processes
 from tandem_server.threads.feature import Feature, Handler
 from tandem_server.threads.feed import frame_of
 from tandem_server.threads.live import LiveThread
+from tandem_server.workspace.files import file_errors
 from tandem_server.workspace.text import printable
 
 SHOWN_OUTPUT_BYTES = 2000
@@ -49,6 +50,15 @@ async def run_setup(
     services: Services, setup: Setup, env: Mapping[str, str], worktree: Worktree
 ) -> list[str]:
     """Runs the configured set-up command in a new worktree. Returns a warning if it fails."""
+    problems = await _run_command(services, setup, env, worktree)
+    with file_errors(str(stamp := services.home.worktrees / worktree.name / SET_UP)):
+        await asyncio.to_thread(stamp.touch, 0o600)
+    return problems
+
+
+async def _run_command(
+    services: Services, setup: Setup, env: Mapping[str, str], worktree: Worktree
+) -> list[str]:
     settings = setup.config.worktrees
     if not settings.setup:
         return []

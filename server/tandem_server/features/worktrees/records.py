@@ -24,6 +24,8 @@ NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 SHOWN_ROWS = 10
 # In a worktree's private folder, this holds its filtered files as they were at first.
 ORIGINALS = "originals"
+# And this empty file has the time at which its set-up ended.
+SET_UP = "set-up"
 
 
 class WorktreeError(TandemError):
@@ -136,7 +138,7 @@ class Status(Struct, frozen=True):
     worktree: Worktree
     # Applying would change these files, or find a conflict in them.
     files: list[str] = field(default_factory=list)
-    # These changes are never applied: each is protected, too large, or a repository of its own.
+    # These changes are never applied: each is protected, ignored, too large, or a repository.
     skipped: list[str] = field(default_factory=list)
     # This has the short id and subject of each commit that is neither applied nor merged.
     commits: list[str] = field(default_factory=list)

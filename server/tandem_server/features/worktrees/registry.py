@@ -29,9 +29,11 @@ from tandem_server.features.worktrees.create import (
     check_out,
     find_origin,
 )
+from tandem_server.features.worktrees.extras import changed_secret_files
 from tandem_server.features.worktrees.records import (
     NAME,
     ORIGINALS,
+    SET_UP,
     Applied,
     Diff,
     Listing,
@@ -260,6 +262,7 @@ class Worktrees:
                 originals=private / ORIGINALS,
                 submodules=worktree.submodules,
             )
+            work.skipped += await changed_secret_files(checkout, worktree.origin, private / SET_UP)
             yield checkout, work
 
     async def _boundaries(self) -> Boundaries:

@@ -160,3 +160,17 @@ async def test_what_the_setup_command_made_is_not_said_to_be_lacking(tandem, mod
     assert "Making a worktree" in progress and "set-up command: mkdir dist out" in progress
     assert "lacks out/ (" in warnings and "dist/" not in warnings
     assert model.requests[0].count("lacks out/ (") == 1
+
+
+async def test_a_changed_env_file_is_named_and_not_dropped_unasked(run, tandem, model, project):
+    tandem.configure('[worktrees]\nsetup = "echo A=1 | tee .env .env.local"')
+    write(project / ".git/info/exclude", ".env*\n*.db\n")
+    model.queue(shell("echo B=2 >> .env; touch dev.db"))
+    await tandem.cli("exec", "--worktree-name", "side", "Go")
+
+    (status,) = json.loads((await run("worktree", "list", "--json")).stdout)
+    assert status["skipped"] == [".env"]
+    assert ".env is left out" in (await run("worktree", "apply", "side")).stderr
+    assert "Nothing was removed" in (await run("worktree", "remove", "side", code=2)).stderr
+    write(project / ".env", "A=1\nB=2\n")
+    await run("worktree", "remove", "side")
