@@ -14,7 +14,6 @@ from tandem_server.core.boundaries import Boundaries
 from tandem_server.core.config import Config, SubagentRole
 from tandem_server.core.config_files import (
     Values,
-    merge,
     parse_layer,
     read_layer,
     to_config,
@@ -23,6 +22,7 @@ from tandem_server.core.config_files import (
 )
 from tandem_server.core.errors import ConfigError, Forbidden
 from tandem_server.core.globs import Glob
+from tandem_server.core.tables import merge
 from tandem_server.ledger.state import ThreadState
 from tandem_server.ledger.turn_state import TurnState
 from tandem_server.models.catalog import Target

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import orjson
 
-from tandem_server.core.config import Config
 from tandem_server.core.conversation import (
     BYTES_PER_TOKEN,
     Entry,
@@ -19,6 +19,9 @@ from tandem_server.core.conversation import (
     ToolSpec,
 )
 from tandem_server.core.text import clip, marked
+
+if TYPE_CHECKING:
+    from tandem_server.core.config import Config
 
 IMAGE_TOKENS = 1500
 # Of the context window: where compaction starts, unless config says sooner.
@@ -33,7 +36,7 @@ def tokens(text: str) -> int:
     return len(text.encode()) // BYTES_PER_TOKEN + 4
 
 
-def compaction_limit(config: Config, window: int | None) -> int:
+def compaction_limit(config: "Config", window: int | None) -> int:
     limit = config.model_auto_compact_token_limit or DEFAULT_LIMIT_TOKENS
     return min(limit, int(window * FULL)) if window else limit
 

@@ -1,7 +1,7 @@
 """What a tool is to a turn: a call is prepared as an action, which is judged before it runs."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 from msgspec import Struct, field
@@ -10,9 +10,11 @@ from tandem_protocol.items import ToolItem
 from tandem_server.core.conversation import ToolResult, ToolSpec
 from tandem_server.core.errors import TandemError
 from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
-from tandem_server.policy.approval import Need
-from tandem_server.workspace.edits import EditPlan
-from tandem_server.workspace.reader import FileView
+
+if TYPE_CHECKING:  # `tandem trace` parses arguments too, and needs none of these.
+    from tandem_server.policy.approval import Need
+    from tandem_server.workspace.edits import EditPlan
+    from tandem_server.workspace.reader import FileView
 
 Arguments = dict[str, Any]
 # The `sandbox` of an action that reaches files only through the turn's workspace.
@@ -32,7 +34,7 @@ class ToolOutput(Struct, frozen=True):
     # The text's markers are ours. In any other result, what looks like one is escaped.
     marked: bool = False
     # The file that it shows.
-    file: FileView | None = None
+    file: "FileView | None" = None
     # For hooks: what a command printed, without our header, and its exit code once it has one.
     stdout: str | None = None
     exit_code: int | None = None
@@ -48,7 +50,7 @@ class Action(Struct, frozen=True):
     # How clients are shown the call.
     item: ToolItem
     # What it asks of policy. An action that needs nothing runs unless a feature objects.
-    need: Need = None
+    need: "Need" = None
     # For the record: what confines it as it runs.
     sandbox: str | None = None
     # An interrupt waits for it, since it cannot be stopped halfway.
@@ -60,7 +62,7 @@ class Action(Struct, frozen=True):
     # The item stays out of the transcript unless a human is asked or the call is refused.
     quiet: bool = False
     # What an edit tool will write.
-    plan: EditPlan | None = None
+    plan: "EditPlan | None" = None
     # It is a task's edit, which goes to its private copy and writes nothing.
     stages: bool = False
     # Hooks get these with the arguments, where those alone do not say what the call does.

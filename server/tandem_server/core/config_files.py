@@ -25,6 +25,7 @@ from tandem_server.core.files import (
     with_lf,
 )
 from tandem_server.core.limits import MAX_DEPTH, nests_too_deep
+from tandem_server.core.tables import merge
 
 Values = dict[str, Any]
 
@@ -87,16 +88,6 @@ def split_key(key: str) -> list[str]:
         part, table = table.popitem()
         parts.append(part)
     return parts
-
-
-def merge(*layers: Mapping[str, Any]) -> Values:
-    """Merges nested tables. Later layers win."""
-    merged: Values = {}
-    for layer in layers:
-        for key, value in layer.items():
-            both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = merge(merged[key], value) if both else value
-    return merged
 
 
 def with_profile(values: Values, profiles: Mapping[str, Values]) -> Values:

@@ -27,8 +27,8 @@ from tandem_protocol.turns import Turn as TurnView
 from tandem_protocol.turns import TurnAuthority, Undone
 from tandem_server.core.authority import Authority
 from tandem_server.core.checkpoints import Span
-from tandem_server.core.config_files import merge
 from tandem_server.core.conversation import Message
+from tandem_server.core.tables import merge
 from tandem_server.core.text import marked, unmarked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.evidence import evidence_of

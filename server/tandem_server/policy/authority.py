@@ -9,7 +9,8 @@ from pathlib import Path
 from tandem_protocol.vocabulary import SANDBOX_MODES, ApprovalPolicy, SandboxMode
 from tandem_server.core.authority import Authority, Ceiling, Principal
 from tandem_server.core.config import Config, SubagentRole
-from tandem_server.core.config_files import Values, merge
+from tandem_server.core.config_files import Values
+from tandem_server.core.tables import merge
 
 ROOT_KEYS = {"writable_roots", "extra_roots"}
 MODEL_KEYS = {"model", "model_provider", "model_reasoning_effort"}

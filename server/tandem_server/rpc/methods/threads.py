@@ -16,9 +16,9 @@ from tandem_protocol.threads import POLICY_TYPES, SandboxPolicy, ThreadSettings
 from tandem_server.agent.prompt import measure_context
 from tandem_server.agent.setup import Setup, load_setup
 from tandem_server.core.authority import Authority
-from tandem_server.core.config_files import merge
 from tandem_server.core.conversation import new_thread_id
 from tandem_server.core.errors import ConfigError, Forbidden, NotFound, TandemError
+from tandem_server.core.tables import merge
 from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import fold
 from tandem_server.ledger.index import Query, Summary
