@@ -38,6 +38,8 @@ def _stand_in(match: re.Match[str]) -> str:
 
 def visible(text: str) -> str:
     """Replaces each character that a terminal would act on with a visible stand-in."""
+    if text.isascii() and text.isprintable():  # Most lines are, and this is far quicker.
+        return text
     return _UNSEEN.sub(_stand_in, text.replace("\r\n", "\n"))
 
 
