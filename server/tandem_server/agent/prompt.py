@@ -5,15 +5,18 @@ The base instructions are the same for every thread, and nothing is ever appende
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tandem_protocol.methods.threads import Context
 from tandem_server.agent.sizing import base_parts, breakdown, compaction_limit, estimate, fit
-from tandem_server.core.config import Config
 from tandem_server.core.conversation import Entry, Message, Prompt, ToolSpec
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.state import ThreadState
 from tandem_server.models.request import HistoryEncoder, encode_request
+
+if TYPE_CHECKING:
+    from tandem_server.core.config import Config
 
 BASE_INSTRUCTIONS = """\
 You are Tandem, a coding agent working in a person's project through tools. People, scripts and \
@@ -74,7 +77,7 @@ can already see in a diff.
 """
 
 
-def measure_context(state: ThreadState, config: Config, tools: Sequence[ToolSpec]) -> Context:
+def measure_context(state: ThreadState, config: "Config", tools: Sequence[ToolSpec]) -> Context:
     """Measures a person's next request.
 
     The parts are scaled to the provider's count, if there is one.
@@ -102,11 +105,15 @@ def request_history(state: ThreadState, record: r.ModelRequested) -> list[Entry]
     return history
 
 
+def request_prompt(state: ThreadState, record: r.ModelRequested, history: list[Entry]) -> Prompt:
+    """Returns all that the model is given with this history."""
+    base = state.prompts[record.prompt]
+    return Prompt(base.instructions, base.tools, history, state.header.cache_key)
+
+
 def request_body(
     state: ThreadState, record: r.ModelRequested, encoder: HistoryEncoder | None = None
 ) -> bytes:
     """Returns the bytes that are sent. `state` is as for `request_history`."""
-    history = request_history(state, record)
-    base = state.prompts[record.prompt]
-    prompt = Prompt(base.instructions, base.tools, history, state.header.cache_key)
+    prompt = request_prompt(state, record, request_history(state, record))
     return encode_request(record.choice, prompt, encoder)

@@ -715,12 +715,17 @@ def encode(record: Record) -> bytes:
     return b'%b,"crc":"%08x"}\n' % (body, zlib.crc32(body))
 
 
-def decode(line: bytes) -> Record:
-    """Parses a line, or raises ValueError if it is damaged. Lines of format 1 have no checksum."""
+def checksum_holds(line: bytes) -> bool | None:
+    """Checks a line. Returns None if it has no checksum, as in format 1."""
     line = line.rstrip()
     end = len(line) - CHECKSUM_BYTES
     stored = CHECKSUM.fullmatch(line, end)
-    if stored and int(stored[1], 16) != zlib.crc32(memoryview(line)[:end]):
+    return int(stored[1], 16) == zlib.crc32(line[:end]) if stored else None
+
+
+def decode(line: bytes) -> Record:
+    """Parses a line, or raises ValueError if it is damaged."""
+    if checksum_holds(line) is False:
         raise ValueError("The line does not match its checksum.")
     record: Record = record_parser().validator.validate_json(line)
     return record

@@ -58,14 +58,20 @@ def encode_request(
 
     Passing the `encoder` of the request before saves time, and changes no byte.
     """
+    # The history is copied once, by the join.
+    return b",".join(request_pieces(choice, prompt, encoder or HistoryEncoder()))
+
+
+def request_pieces(choice: ModelChoice, prompt: Prompt, encoder: "HistoryEncoder") -> list[bytes]:
+    """Returns the body of a request as the pieces that commas join, one for each item."""
     wire = WIRES[choice.wire_api]
     head = wire.add_extra(request_head(choice, prompt), choice.options.get("extra_body", {}))
     leading = [dumps(item) for item in head.pop(wire.history_key, [])]
-    # The history is copied once, by the join.
-    items = leading + (encoder or HistoryEncoder()).encode(choice, prompt.history)
-    items[0] = b'%s,"%s":[%s' % (dumps(head)[:-1], wire.history_key.encode(), items[0])
-    items[-1] += b"]}"
-    return b",".join(items)
+    pieces = encoder.encode(choice, prompt.history)
+    pieces[:0] = leading
+    pieces[0] = b'%s,"%s":[%s' % (dumps(head)[:-1], wire.history_key.encode(), pieces[0])
+    pieces[-1] += b"]}"
+    return pieces
 
 
 def request_head(choice: ModelChoice, prompt: Prompt) -> Json:
@@ -91,7 +97,7 @@ class HistoryEncoder:
         self._last: _EncodedHistory | None = None
 
     def encode(self, choice: ModelChoice, history: Sequence[Entry]) -> list[bytes]:
-        """Returns the items of a request's history."""
+        """Returns the items of a request's history, in a new list."""
         last, history = self._last, list(history)
         if not (last and last.choice == choice and last.entries == history[: len(last.entries)]):
             last = self._last = _EncodedHistory(choice)

@@ -1,5 +1,6 @@
 """Finds a ledger by its path, its thread or a task in it, and reads it, with no daemon or index."""
 
+import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,13 @@ from tandem_server.workspace.checkpoints.store import Store
 SHOWN_CANDIDATES = 5
 MIN_TASK_CHARS = 6
 
+# Tandem writes a record's type first, so these tell what a line holds before it is parsed.
+TURN_LINE, NAME_LINE = b'\n{"type":"turn_started"', b'\n{"type":"named"'
+STEP_LINE, CALL_LINE = b'\n{"type":"model_requested"', b'\n{"type":"call_finished"'
+# Half of a ledger's lines are these. A trace needs the first two only for a turn's diff.
+DIFF_LINES = (b'{"type":"files_edited"', b'{"type":"snapshot_taken"')
+SEEN_LINE = b'{"type":"files_seen"'
+
 
 def read(ledger: Path) -> Contents:
     """Reads a ledger, and explains a file that is none, since a person may name any file."""
@@ -28,6 +36,51 @@ def read(ledger: Path) -> Contents:
         ) from error
 
 
+def skim(ledger: Path, diffs_from: int | None, last_step: int | None = None) -> Contents:
+    """Reads what a trace needs. Of the other lines it checks only the checksums.
+
+    Turns have diffs from the byte `diffs_from` on, and with None not at all. Reading stops at the
+    request `last_step`. A file with anything wrong in it is read in full, which names the fault.
+    """
+    records: list[r.Record] = []
+    unneeded: tuple[bytes, ...] = (*DIFF_LINES, SEEN_LINE)
+    offset = steps = 0
+    with ledger.open("rb") as lines, suppress(ValueError):
+        header = r.decode(line := lines.readline())
+        if isinstance(header, r.ThreadCreated) and header.format <= r.FORMAT:
+            for following in lines:
+                offset, line = offset + len(line), following
+                if diffs_from is not None and offset >= diffs_from:
+                    unneeded, diffs_from = (SEEN_LINE,), None
+                if line.isspace() or (line.startswith(unneeded) and r.checksum_holds(line)):
+                    continue
+                records.append(record := r.decode(line))
+                if type(record) is r.ModelRequested and (steps := steps + 1) == last_step:
+                    break
+            return Contents(header, [header, *records], [], False, line.endswith(b"\n"))
+    return read(ledger)
+
+
+def newest_turns(ledger: Path, most: int) -> tuple[int, int | None]:
+    """Finds the newest turns that have at most so many steps and calls, or else the last turn.
+
+    Returns the byte at which they start and how many they are, or 0 and None if that is all.
+    """
+    with (
+        ledger.open("rb") as file,
+        suppress(ValueError),  # An empty file cannot be mapped.
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+    ):
+        end, count = len(data), 0
+        while (start := data.rfind(TURN_LINE, 0, end)) >= 0:
+            turn = data[start:end]
+            most -= turn.count(STEP_LINE) + turn.count(CALL_LINE)
+            if most < 0 and count:
+                return end, count
+            end, count = start, count + 1
+    return 0, None
+
+
 def find_ledger(wanted: str) -> Path:
     """Finds a ledger by its path, or by its thread's id, the start of that id, or its name.
 
@@ -36,23 +89,37 @@ def find_ledger(wanted: str) -> Path:
     if os.path.isfile(wanted):
         return Path(wanted).resolve()
     key = wanted.strip().casefold()
-    ledgers = sorted(Home.from_env(os.environ).threads.glob("*.jsonl")) if key else []
-    found = [path for path in ledgers if path.stem == key] or [
-        path for path in ledgers if path.stem.startswith(key) or _name(path).casefold() == key
-    ]
-    if not found and (in_worktree := [path for path in ledgers if _worktree(path) == key]):
-        return max(in_worktree, key=os.path.getmtime)
+    ledgers = _ledgers() if key else {}
+    found = (
+        [ledgers[key]]
+        if key in ledgers
+        else [
+            path
+            for stem, path in ledgers.items()
+            if stem.startswith(key) or _name(path).casefold() == key
+        ]
+    )
+    if not found and (in_worktree := [p for p in ledgers.values() if _worktree(p) == key]):
+        return Path(max(in_worktree, key=os.path.getmtime))
     if not found:
         raise NotFound(
             f"{wanted!r} is neither a ledger file nor a thread's id or name. "
             "`tandem threads` lists the threads."
         )
     if len(found) > 1:
-        rows = (f"\n  {p.stem}  {one_line(_name(p))[:40]}" for p in found[:SHOWN_CANDIDATES])
+        rows = (f"\n  {Path(p).stem}  {one_line(_name(p))[:40]}" for p in found[:SHOWN_CANDIDATES])
         raise NotFound(
             f"{len(found)} threads match {wanted!r}. Give more of the id:{''.join(rows)}"
         )
-    return found[0]
+    return Path(found[0])
+
+
+def _ledgers() -> dict[str, str]:
+    """Returns the path of each of the home's ledgers, by its thread's id."""
+    folder, names = os.fspath(Home.from_env(os.environ).threads), []
+    with suppress(FileNotFoundError):
+        names = sorted(name for name in os.listdir(folder) if name.endswith(".jsonl"))
+    return {name.removesuffix(".jsonl"): f"{folder}/{name}" for name in names}
 
 
 def find_task(wanted: str) -> Path | None:
@@ -60,29 +127,29 @@ def find_task(wanted: str) -> Path | None:
     if len(key := wanted.strip()) < MIN_TASK_CHARS:
         return None
     field = b'"taskId":' + orjson.dumps(key)[:-1]
-    for ledger in sorted(Home.from_env(os.environ).threads.glob("*.jsonl")):
-        with ledger.open("rb") as lines:
+    for ledger in _ledgers().values():
+        with open(ledger, "rb") as lines:
             queued = (line for line in lines if line.startswith(b'{"type":"turn_queued"'))
             if any(field.lower() in line.lower() for line in queued):
-                return ledger
+                return Path(ledger)
     return None
 
 
-def _worktree(ledger: Path) -> str | None:
-    with ledger.open("rb") as lines, suppress(ValidationError):
+def _worktree(ledger: str) -> str | None:
+    with open(ledger, "rb") as lines, suppress(ValidationError):
         header = r.ThreadCreated.model_validate_json(lines.readline())
         return None if header.parent else worktree_name(header.cwd)
     return None
 
 
-def _name(ledger: Path) -> str:
-    name = ""
-    with ledger.open("rb") as lines:
-        for line in lines:
-            if line.startswith(b'{"type":"named"'):
-                with suppress(ValidationError):
-                    name = r.Named.model_validate_json(line).name
-    return name
+def _name(ledger: str) -> str:
+    with open(ledger, "rb", buffering=0) as file:
+        data = file.read()
+    start = len(data)
+    while (start := data.rfind(NAME_LINE, 0, start)) >= 0:
+        with suppress(ValidationError):
+            return r.Named.model_validate_json(data[start + 1 :].partition(b"\n")[0]).name
+    return ""
 
 
 def store_beside(ledger: Path) -> Store | None:

@@ -1,6 +1,6 @@
 """Renders a trace as one page that has no script and loads nothing.
 
-The page is built as a tree of elements, so that no text can ever be read as markup.
+Only `tag` makes markup, and it escapes all else, so that no text can ever be read as markup.
 """
 
 import base64
@@ -9,15 +9,16 @@ import json
 import math
 import shlex
 from collections.abc import Callable
+from functools import cache
+from html import escape
 from importlib.resources import files
-from xml.etree.ElementTree import Element, tostring
+
+from msgspec import Struct
 
 from tandem_sdk.display import visible
 from tandem_server.commands.trace import phrases
 from tandem_server.commands.trace.schema import BasePrompt, Call, Note, Step, Trace, TurnTrace
 from tandem_server.core.conversation import Usage
-
-Child = Element | str | None
 
 DIFF_CLASSES = {"+": "added", "-": "removed", "@": "hunk"}
 DIFF_HEADS = ("diff --git ", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null")
@@ -30,29 +31,46 @@ MOST_LABELS = 8
 Series = tuple[str, str, Callable[[Step], int]]
 
 
+class Element(Struct):
+    """An element's finished markup."""
+
+    html: str
+
+
+Child = Element | str | None
+
+
 def tag(name: str, /, *children: Child, **attributes: object) -> Element:
     """Makes an element.
 
     `name` may carry classes, as in "p.note", and `_` in an attribute is `-`.
     """
-    name, *classes = name.split(".")
-    element = Element(name, {k.replace("_", "-"): str(v) for k, v in attributes.items()})
-    if classes := list(filter(None, classes)):
-        element.set("class", " ".join(classes))
+    start, rest, end = _frame(name)
+    parts = [start]
+    for key, value in attributes.items():
+        quoted = escape(str(value), quote=False).replace('"', "&quot;")
+        parts.append(f' {key.replace("_", "-")}="{quoted}"')
+    parts.append(rest)
     for child in children:
         if isinstance(child, Element):
-            element.append(child)
-        elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + visible(child)
+            parts.append(child.html)
         elif child:
-            element.text = (element.text or "") + visible(child)
-    return element
+            parts.append(escape(visible(child), quote=False))
+    parts.append(end)
+    return Element("".join(parts))
+
+
+@cache
+def _frame(name: str) -> tuple[str, str, str]:
+    """Returns the markup before the attributes, after them, and after the children."""
+    name, *classes = name.split(".")
+    listed = escape(" ".join(filter(None, classes)))
+    return f"<{name}", f' class="{listed}">' if listed else ">", f"</{name}>" * (name != "meta")
 
 
 def render_page(trace: Trace) -> str:
-    style = Element("style")
-    style.text = files(__package__).joinpath("page.css").read_text()
-    digest = base64.b64encode(hashlib.sha256(style.text.encode()).digest()).decode()
+    style = files(__package__).joinpath("page.css").read_text()
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     title = phrases.short_line(
         trace.name or next((t.message for t in trace.turns if t.message), "Thread"), 90
@@ -63,7 +81,7 @@ def render_page(trace: Trace) -> str:
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{title} · Tandem trace"),
-        style,
+        Element(f"<style>{style}</style>"),
     )
     body = tag(
         "body",
@@ -79,7 +97,7 @@ def render_page(trace: Trace) -> str:
         *(_prompt(key, prompt) for key, prompt in trace.prompts.items()),
     )
     page = tag("html", head, body, lang="en")
-    return f"<!doctype html>\n{tostring(page, 'unicode', method='html')}\n"
+    return f"<!doctype html>\n{page.html}\n"
 
 
 def _figures(trace: Trace) -> Element:
@@ -254,7 +272,7 @@ def _chart(
     columns = [[max(amount(step), 0) for _, _, amount in series] for step in steps]
     most = max(*map(sum, columns), 1)
     pitch = min((WIDTH - LEFT) / len(steps), MAX_COLUMN)
-    drawing = tag("svg", viewBox=f"0 0 {WIDTH} {HEIGHT}", role="group", aria_label=title)
+    drawing = []
     for share in (0, 0.5, 1):
         y = floor - share * room
         drawing.append(tag("line", x1=LEFT, x2=WIDTH, y1=y, y2=y))
@@ -263,7 +281,7 @@ def _chart(
         x, y = LEFT + (index + 0.1) * pitch, float(floor)
         facts = (f"{name} {unit(n)}" for (_, name, _), n in zip(series, amounts, strict=True) if n)
         tip = tag("title", f"Step {step.number}: {', '.join(facts)}")
-        column = tag("a", tip, href=f"#step-{step.number}")
+        column = [tip]
         for (style, _, _), amount in zip(series, amounts, strict=True):
             y -= (height := amount / most * room)
             box = {"x": x, "y": y, "width": pitch * 0.8, "height": height}
@@ -273,6 +291,7 @@ def _chart(
             column.append(tag("circle", cx=middle, cy=f"{y - 6:.2f}", r=2.5))
         if index % math.ceil(len(steps) / MOST_LABELS) == 0:
             column.append(tag("text.x", str(step.number), x=middle, y=HEIGHT - 6))
-        drawing.append(column)
+        drawing.append(tag("a", *column, href=f"#step-{step.number}"))
+    svg = tag("svg", *drawing, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="group", aria_label=title)
     keys = (tag(f"span.key.{style}", name) for style, name, _ in series)
-    return tag("figure", tag("h3", title), drawing, tag("figcaption", *keys))
+    return tag("figure", tag("h3", title), svg, tag("figcaption", *keys))

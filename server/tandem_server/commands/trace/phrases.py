@@ -25,8 +25,6 @@ SILENT = (
     r.TurnQueued,
     r.TurnEdited,
     r.WindowChanged,
-    r.SnapshotTaken,
-    r.FilesEdited,
     r.EditsStaged,
     r.FilesChanged,
     r.FilesSeen,

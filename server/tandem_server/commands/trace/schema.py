@@ -1,9 +1,9 @@
-"""Defines what a trace holds. `--json` prints these models, so fields are never renamed."""
+"""Defines what a trace holds. `--json` prints these structs, so fields are never renamed."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from msgspec import Struct, field, to_builtins
 
 from tandem_server.core.authority import Authority
 from tandem_server.core.conversation import ModelChoice, ToolSpec, Usage
@@ -13,11 +13,7 @@ ProblemKind = Literal[
 ]
 
 
-class Part(BaseModel, defer_build=True):
-    """The base of the trace's models, which are built only when first used."""
-
-
-class Note(Part):
+class Note(Struct, kw_only=True):
     """An event other than a request or a call. `text` is its content, which may be long."""
 
     kind: str
@@ -25,7 +21,7 @@ class Note(Part):
     text: str = ""
 
 
-class Gate(Part):
+class Gate(Struct, kw_only=True):
     """One of the four checks that a call passes before it runs, and its verdict."""
 
     name: Literal["offered", "policy", "approval", "sandbox"]
@@ -36,7 +32,7 @@ class Gate(Part):
     reason: str = ""
 
 
-class Problem(Part):
+class Problem(Struct, kw_only=True):
     """A refusal or a failure, and where it happened."""
 
     kind: ProblemKind
@@ -46,7 +42,7 @@ class Problem(Part):
     message: str
 
 
-class Process(Part):
+class Process(Struct, kw_only=True):
     """The process that a command started."""
 
     cwd: str
@@ -58,7 +54,7 @@ class Process(Part):
     lost: bool = False
 
 
-class FileDiff(Part):
+class FileDiff(Struct, kw_only=True):
     """One file that an edit changed."""
 
     path: str
@@ -66,7 +62,7 @@ class FileDiff(Part):
     diff: str
 
 
-class Call(Part):
+class Call(Struct, kw_only=True):
     """One tool call: its gates, its result and its effects."""
 
     id: str
@@ -74,9 +70,9 @@ class Call(Part):
     # The arguments are as the model sent them, and may not be JSON.
     arguments: str
     title: str
-    gates: list[Gate] = Field(default_factory=list)
+    gates: list[Gate] = field(default_factory=list)
     # This has what hooks said of it and, for `spawn_agent`, what the subagent asked and did.
-    log: list[str] = Field(default_factory=list)
+    log: list[str] = field(default_factory=list)
     # This is None while it is under way.
     outcome: str | None = None
     result: str = ""
@@ -85,11 +81,11 @@ class Call(Part):
     process: Process | None = None
     subagent_thread_id: str | None = None
     # These are the changes that an edit wrote, or would have written.
-    files: list[FileDiff] = Field(default_factory=list)
+    files: list[FileDiff] = field(default_factory=list)
     problem: ProblemKind | None = None
 
 
-class Seen(Part):
+class Seen(Struct, kw_only=True):
     """What the model saw in one request. `--step` prints the body."""
 
     settings: ModelChoice
@@ -108,7 +104,7 @@ class Seen(Part):
     verified: bool
 
 
-class Step(Part):
+class Step(Struct, kw_only=True):
     """One request to the model, its reply, and the calls in that reply."""
 
     number: int
@@ -125,12 +121,12 @@ class Step(Part):
     duration_ms: int = 0
     reasoning: str = ""
     text: str = ""
-    calls: list[Call] = Field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     # This says why the loop went on or stopped.
     next: str = ""
 
 
-class TurnTrace(Part):
+class TurnTrace(Struct, kw_only=True):
     """One turn and its steps."""
 
     number: int
@@ -145,11 +141,11 @@ class TurnTrace(Part):
     context_window: int | None
     # These say what happened to the thread since the turn before.
     preceded_by: list[Note]
-    steps: list[Step] = Field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     # No model made these calls: a person's command, or an accepted proposal.
-    calls: list[Call] = Field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     # These came after its last request.
-    notes: list[Note] = Field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     status: str = "inProgress"
     error: str | None = None
     duration_ms: int | None = None
@@ -157,27 +153,30 @@ class TurnTrace(Part):
     diff: str | None = None
 
 
-class BasePrompt(Part):
+class BasePrompt(Struct, kw_only=True):
     """The instructions and the tools that requests were sent with."""
 
     instructions: str
     tools: list[ToolSpec]
 
 
-class Trace(Part):
+class Trace(Struct, kw_only=True):
     """A whole thread."""
 
     thread_id: str
     name: str | None = None
     cwd: str
-    warnings: list[str] = Field(default_factory=list)
-    usage: Usage = Field(default_factory=Usage)
+    warnings: list[str] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
     cost_usd: float | None = None
-    problems: list[Problem] = Field(default_factory=list)
-    turns: list[TurnTrace] = Field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    turns: list[TurnTrace] = field(default_factory=list)
     # These came after the last turn.
-    notes: list[Note] = Field(default_factory=list)
-    prompts: dict[str, BasePrompt] = Field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    prompts: dict[str, BasePrompt] = field(default_factory=dict)
 
     def steps(self) -> Iterator[Step]:
         return (step for turn in self.turns for step in turn.steps)
+
+    def as_json(self) -> Any:
+        return to_builtins(self, enc_hook=lambda model: model.model_dump(mode="json"))

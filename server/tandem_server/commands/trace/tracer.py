@@ -9,11 +9,9 @@ from pathlib import Path
 
 from tandem_protocol.items import CommandExecution, Item, Sender
 from tandem_sdk.display import counted, sender_label
-from tandem_server.agent.prompt import request_body, request_history
+from tandem_server.agent.prompt import request_body, request_history, request_prompt
 from tandem_server.commands.trace import calls
-from tandem_server.commands.trace.lookup import (
-    store_beside,
-)
+from tandem_server.commands.trace.lookup import store_beside
 from tandem_server.commands.trace.phrases import note_of, short_line, spent
 from tandem_server.commands.trace.schema import (
     BasePrompt,
@@ -31,7 +29,7 @@ from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import apply, fold
 from tandem_server.ledger.ledger import Contents
 from tandem_server.ledger.turn_end import CRASHED
-from tandem_server.models.request import HistoryEncoder
+from tandem_server.models.request import HistoryEncoder, request_pieces
 from tandem_server.workspace.checkpoints.changes import turn_changes, turn_diff
 from tandem_server.workspace.checkpoints.store import Store
 
@@ -39,6 +37,38 @@ MAX_OUTLINED = 50
 
 MARKED = re.compile(r"<tandem:(\S+?)[ >][^\n]*\n")
 LINE_CHARS = 120
+DIFF_RECORDS = {r.FilesEdited, r.SnapshotTaken}
+
+
+class BodyHasher:
+    """Hashes the bodies of a series of requests, each from where it parts from the one before."""
+
+    def __init__(self) -> None:
+        self._last: list[bytes] = []
+        self._restart()
+
+    def _restart(self) -> None:
+        # These are the pieces with which the last two bodies began, and the hash and the size of
+        # them with a comma after each.
+        self._shared: list[bytes] = []
+        self._hash, self._size = hashlib.sha256(), 0
+
+    def measure(self, pieces: list[bytes]) -> tuple[str, int]:
+        """Returns the SHA-256 and the size of the pieces, joined by commas."""
+        end = len(self._shared)
+        if end >= len(pieces) or pieces[:end] != self._shared:
+            self._restart()
+            end = 0
+        start, most = end, min(len(pieces) - 1, len(self._last))
+        while end < most and pieces[end] == self._last[end]:
+            end += 1
+        self._last = pieces
+        self._shared += pieces[start:end]
+        self._hash.update(added := b",".join([*pieces[start:end], b""]))
+        self._size += len(added)
+        whole = self._hash.copy()
+        whole.update(rest := b",".join(pieces[end:]))
+        return whole.hexdigest(), self._size + len(rest)
 
 
 class Tracer:
@@ -58,20 +88,23 @@ class Tracer:
         self._began: dict[str, int] = {}
         self._asked: dict[str, Call] = {}
         self._history: list[Entry] = []
-        self._encoder = HistoryEncoder()
+        self._encoder, self._hasher = HistoryEncoder(), BodyHasher()
         self._steps = 0
 
     def add(self, record: r.Record) -> None:
-        seen = self._describe_request(record) if isinstance(record, r.ModelRequested) else None
+        seen = self._describe_request(record) if type(record) is r.ModelRequested else None
         apply(self.state, record)
         turn = self._turn_of(record) if isinstance(record, r.InTurn) else None
+        # A failed `isinstance` on a pydantic class is slow, so the commonest records come first.
+        if type(record) in DIFF_RECORDS or (turn and self._follow_call(turn, record)):
+            return
         if turn and seen and isinstance(record, r.ModelRequested):
             self._begin_step(turn, record, seen)
-        elif turn and isinstance(record, r.TurnEnded):
-            self._end(turn, record)
         elif turn and isinstance(record, r.ModelReplied):
             self._reply(turn, record)
-        elif not (turn and self._follow_call(turn, record)):
+        elif turn and isinstance(record, r.TurnEnded):
+            self._end(turn, record)
+        else:
             if turn and isinstance(record, r.Compacted):
                 self._charge(turn, record)
             if not isinstance(record, r.TurnStarted | r.TurnEnded):
@@ -92,8 +125,10 @@ class Tracer:
 
     def _turn_of(self, record: r.InTurn) -> TurnTrace | None:
         """Returns the record's turn, or None if that has not left the queue or never ran."""
+        if known := self._turns.get(record.turn):
+            return known
         state = self.state.turns[record.turn]
-        if record.turn not in self._turns and state.view.started_at is not None:
+        if state.view.started_at is not None:
             request, trace = state.request, self.trace
             message = request.message.text if request and request.message else ""
             self._numbers[state.id] = len(trace.turns) + 1
@@ -111,14 +146,15 @@ class Tracer:
             )
             trace.turns.append(self._turns[state.id])
             trace.notes = []
-            self._encoder = HistoryEncoder()  # Each turn has its own, as in the daemon.
         return self._turns.get(record.turn)
 
     def _describe_request(self, record: r.ModelRequested) -> Seen:
-        body, history = b"", list[Entry]()
+        history, sha256, size = list[Entry](), None, 0
         with suppress(KeyError):  # The line with its turn or its prompt is damaged.
             history = request_history(self.state, record)
-            body = request_body(self.state, record, self._encoder)
+            prompt = request_prompt(self.state, record, history)
+            pieces = request_pieces(record.choice, prompt, self._encoder)
+            sha256, size = self._hasher.measure(pieces)
         unchanged = common_start(history, self._history)
         dropped, self._history = len(self._history) - unchanged, history
         return Seen(
@@ -128,9 +164,9 @@ class Tracer:
             unchanged=unchanged,
             dropped=dropped,
             added=[outline(entry) for entry in history[unchanged:][-MAX_OUTLINED:]],
-            size_bytes=len(body),
+            size_bytes=size,
             sha256=record.sha256,
-            verified=hashlib.sha256(body).hexdigest() == record.sha256,
+            verified=sha256 == record.sha256,
         )
 
     def _begin_step(self, turn: TurnTrace, record: r.ModelRequested, seen: Seen) -> None:
@@ -140,10 +176,14 @@ class Tracer:
             title = f"the history, to about {record.summary_tokens:,} tokens for this request"
             turn.notes.append(Note(kind="cut", title=title))
         self._steps += 1
-        purpose = "reply" if record.summary_request is None else "summary"
-        turn.steps.append(
-            Step(number=self._steps, at=record.at, purpose=purpose, notes=turn.notes, seen=seen)
+        step = Step(
+            number=self._steps,
+            at=record.at,
+            purpose="reply" if record.summary_request is None else "summary",
+            notes=turn.notes,
+            seen=seen,
         )
+        turn.steps.append(step)
         turn.notes = []
 
     def _charge(self, turn: TurnTrace, record: r.Billed) -> Step | None:
@@ -178,19 +218,6 @@ class Tracer:
     def _follow_call(self, turn: TurnTrace, record: r.Record) -> bool:
         """Applies a record to its call. Returns False if the record is not about a call."""
         match record:
-            case r.HooksRan(item_id=str(item_id)):
-                self._call(turn, item_id).log += record.log
-            case r.ApprovalRequested():
-                self._asked[record.request_id] = self._call(turn, record.item.id, record.item)
-                calls.ask(self._asked[record.request_id], record)
-            case r.ApprovalResolved():
-                if asked := self._asked.pop(record.request_id, None):
-                    calls.answer(asked, record)
-            case r.Spawned() | r.SubagentEnded():
-                calls.follow_subagent(self._call(turn, record.item_id), record)
-            case r.WebSearched():
-                searched = self._call(turn, record.item_id)
-                searched.log.append(f"the search took {spent(record.usage, record.cost_usd)}")
             case r.CallDecided():
                 calls.decide(call := self._call(turn, record.item_id, record.item), record.gates)
                 staged = call.files and self.state.turns[turn.id].is_task
@@ -211,6 +238,19 @@ class Tracer:
                     process.lost = record.exit_code is None
                 if self._calls[call.id][1] is None and call.outcome is None:
                     call.outcome, call.result = "ran", record.output or ""
+            case r.HooksRan(item_id=str(item_id)):
+                self._call(turn, item_id).log += record.log
+            case r.ApprovalRequested():
+                self._asked[record.request_id] = self._call(turn, record.item.id, record.item)
+                calls.ask(self._asked[record.request_id], record)
+            case r.ApprovalResolved():
+                if asked := self._asked.pop(record.request_id, None):
+                    calls.answer(asked, record)
+            case r.Spawned() | r.SubagentEnded():
+                calls.follow_subagent(self._call(turn, record.item_id), record)
+            case r.WebSearched():
+                searched = self._call(turn, record.item_id)
+                searched.log.append(f"the search took {spent(record.usage, record.cost_usd)}")
             case _:
                 return False
         return True
@@ -326,6 +366,8 @@ def body_of(contents: Contents, number: int) -> bytes:
 
 def common_start(one: Sequence[Entry], other: Sequence[Entry]) -> int:
     """Counts the entries with which both histories begin."""
+    if one[: len(other)] == other:  # Entries compare by identity, which is quick.
+        return len(other)
     for count, (a, b) in enumerate(zip(one, other, strict=False)):
         if a is not b and _content(a) != _content(b):
             return count

@@ -1,6 +1,8 @@
 """`trace --step N` is what the model received, and a ledger that cannot prove it says so."""
 
+import hashlib
 import json
+import random
 import re
 import shutil
 from pathlib import Path
@@ -11,7 +13,9 @@ from support.imports import imported, libraries
 from support.ledgers import rich_thread
 from support.prompts import asks_for_summary
 from tandem_protocol.methods import turns
-from tandem_sdk.testing import call, overflow, shell, text
+from tandem_sdk.testing import call, calls, overflow, patch, shell, text
+from tandem_server.commands.trace.command import SHOWN
+from tandem_server.commands.trace.tracer import BodyHasher
 
 FORMAT_1 = Path(__file__).parents[2] / "ledger/ledger-format-1.jsonl"
 RECORDED = Path(__file__).parents[4] / "examples/shipping.jsonl"
@@ -77,6 +81,51 @@ async def test_every_request_is_rebuilt_across_steering_undo_compaction_and_rest
         assert words in shown
 
 
+def test_a_hash_that_goes_on_from_the_request_before_is_that_of_the_whole_body():
+    rng, hasher, pieces = random.Random(1), BodyHasher(), [b"head"]
+    for _ in range(2000):
+        pieces = pieces[: rng.randint(1, len(pieces))] if rng.random() < 0.1 else list(pieces)
+        pieces += [rng.choice([b"", b"a", b",", b"bc"]) for _ in range(rng.randrange(4))]
+        if rng.random() < 0.3:
+            pieces[rng.randrange(len(pieces))] += b"!"
+
+        body = b",".join(pieces)
+        assert hasher.measure(pieces) == (hashlib.sha256(body).hexdigest(), len(body))
+
+
+async def test_a_long_thread_shows_its_newest_turns_and_checks_them_all(
+    tandem, thread, model, run, tmp_path
+):
+    model.queue(patch("*** Add File: old.txt\n+old"), shell("exit 3"), text("An old answer."))
+    await thread.run("First")
+    for _ in range(2):
+        reads = [call("read_file", path="README.md", offset=n) for n in range(1, 3)]
+        model.queue(calls(*reads * (SHOWN // 4)), text("Read."))
+        await thread.run("Read it")
+    model.queue(patch("*** Add File: new.txt\n+new"), text("Made."))
+    await thread.run("Last")
+
+    newest, whole = await run("trace", thread.id), await run("trace", thread.id, "--all")
+
+    notice = "Not shown: 2 earlier turns. Add --all to see every turn.\n"
+    head, tail = whole.stdout.partition("\nTurn 1:")[0], whole.stdout.partition("\nTurn 3:")[2]
+    assert (newest.stdout, newest.stderr) == (f"{head}\n{notice}\nTurn 3:{tail}", notice)
+    assert "changed   new.txt" in tail and "$ exit 3: exit 3" in tail
+    assert "changed   old.txt" in whole.stdout and not whole.stderr
+    assert len(json.loads((await run("trace", thread.id, "--json")).stdout)["turns"]) == 4
+
+    lines, copy = tandem.ledger(thread.id).read_bytes().splitlines(True), tmp_path / "copy.jsonl"
+    for kind in (b"files_edited", b"files_seen", b"snapshot_taken"):
+        at = next(n for n, line in enumerate(lines) if line.startswith(b'{"type":"%b"' % kind))
+        changed = lines[at].replace(b'"at":1', b'"at":2')
+        copy.write_bytes(b"".join([*lines[:at], changed, *lines[at + 1 :]]))
+        assert f"damaged at line {at + 1}." in (await run("trace", copy)).stderr
+    at = next(n for n, line in enumerate(lines) if b'"sha256"' in line)
+    lines[at] = re.sub(rb',"crc":"\w+"', b"", lines[at]).replace(b'"sha256":"', b'"sha256":"0')
+    copy.write_bytes(b"".join(lines))
+    assert "1 of the requests, from step 1 on" in (await run("trace", copy)).stderr
+
+
 async def test_a_changed_ledger_is_never_passed_off_as_what_was_sent(run, tmp_path):
     ledger = tmp_path / "changed.jsonl"
     ledger.write_bytes(RECORDED.read_bytes().replace(b"One fails", b"None fails"))
@@ -131,4 +180,5 @@ async def test_a_trace_loads_nothing_that_only_runs_turns(tandem):
 
     modules = imported(ran.stderr)
     assert ran.code == 0 and "tandem_server.agent.turn" not in modules
+    assert not {"tandem_server.core.config", "tandem_server.policy.approval"} & set(modules)
     assert not libraries(modules) & {"aiohttp", "jsonschema"}
