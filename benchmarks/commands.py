@@ -19,7 +19,8 @@ from waits import exec_turn
 from tandem_protocol.base import Request
 from tandem_protocol.methods.blame import BlameRead
 from tandem_protocol.methods.board import BoardRead
-from tandem_protocol.methods.daemon import DaemonStatus, Doctor, TrustRead
+from tandem_protocol.methods.bridges import ProposalList
+from tandem_protocol.methods.daemon import DaemonStatus, Doctor, TokenCreate, TrustRead
 from tandem_protocol.methods.extensions import ExtensionList, PolicyCheck
 from tandem_protocol.methods.memories import MemoryList, MemoryWrite
 from tandem_protocol.methods.threads import ThreadList, ThreadNameSet, ThreadRead, ThreadTurnsList
@@ -36,8 +37,8 @@ from table import Table, describe_machine
 
 TARGET = 1.5
 STEPS_PER_TURN = 50
-COLUMNS = {"command or call": 36, "small ms": 9, "large ms": 9, "small": 6, "large": 6}
-FILE, WORKTREE, NAME = "written.txt", "side", "long"
+COLUMNS = {"command or call": 40, "small ms": 9, "large ms": 9, "small": 6, "large": 6}
+FILE, PROPOSED, WORKTREE, NAME = "written.txt", "proposed.txt", "side", "long"
 
 
 class Size(NamedTuple):
@@ -50,7 +51,8 @@ class Size(NamedTuple):
 
 SIZES = (Size(10, 100, 50, 100), Size(3000, 1500, 500, 10_000))
 
-# Each command has a piece of what it must print. THREAD stands for the long thread's id.
+# Each command has a piece of what it must print. THREAD stands for the long thread's id, LAST for
+# the number of its last step, and PROPOSAL for a proposal's id.
 COMMANDS = {
     "--help": "Commands:",
     "--version": "tandem",
@@ -58,23 +60,36 @@ COMMANDS = {
     "app-server schema": '"thread/start"',
     "daemon status": "Running",
     "doctor": "sandbox",
+    "login --list": "key",
+    "import --json": "[",
     "trust --show": "trusted",
     "policy check -- git status": "rules:",
     "threads": NAME,
     "threads --search hello": NAME,
     "threads --json": "THREAD",
+    "threads --archived --json": "[",
     "threads turns THREAD": "completed",
     f"threads turns {NAME}": "completed",
     "board": NAME,
+    "board --json": "THREAD",
     "usage": "replies",
+    "usage --json": "cached",
+    "undo --dry-run": FILE,
     f"blame {FILE}": "[1] thread THREAD",
+    f"blame {FILE} --json": "THREAD",
     "trace": FILE,
+    "trace THREAD --all": "Turn 1:",
+    "trace THREAD --json": '"verified":true',
+    "trace THREAD --atif": '"schema_version"',
+    "trace THREAD --html /dev/stdout": "</html>",
+    "trace THREAD --step LAST": FILE,
     f"trace {NAME} --step 1": '"input"',
     "memory list": "tabs",
     "mcp list --json": "[",
     "worktree list": WORKTREE,
     f"worktree diff {WORKTREE}": "+changed",
-    "proposals --json": "[",
+    "proposals --json": PROPOSED,
+    "proposals show PROPOSAL": PROPOSED,
     "token list": "human",
     "bridge status": "No bridge",
 }
@@ -101,9 +116,21 @@ def requests(cwd: str, thread: str) -> list[Request]:
     ]
 
 
-async def run_command(server: Server, line: str, expected: str, thread: str) -> None:
-    output = await server.output_of(server.program, *shlex.split(line.replace("THREAD", thread)))
-    check(expected.replace("THREAD", thread) in output, f"`{line}` printed {output[:200]!r}")
+async def run_command(server: Server, line: str, expected: str, values: dict[str, str]) -> None:
+    for word, value in values.items():
+        line, expected = line.replace(word, value), expected.replace(word, value)
+    output = await server.output_of(server.program, *shlex.split(line))
+    check(expected in output, f"`{line}` printed {output[:200]!r}")
+
+
+async def add_proposal(server: Server, client: Client) -> str:
+    """Has another agent's task propose an edit in a new thread, and returns the proposal's id."""
+    thread = await client.start_thread(server.workspace)
+    made = await client.call(TokenCreate(role="agent", name="peer", thread_id=thread.id))
+    server.model.queue(patch(f"*** Add File: {PROPOSED}\n+hello"))
+    async with Client(role="agent", token=made.token, env=server.env) as agent:
+        await (await agent.resume_thread(thread.id)).run("propose")
+    return (await client.call(ProposalList(thread_id=thread.id))).data[0].id
 
 
 async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
@@ -111,6 +138,8 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     server = await stack.enter_async_context(running("tandem", Model()))
     await add_threads(server, size.threads)
     wire = await server.restart()
+    client = await stack.enter_async_context(Client(role="human", env=server.env))
+    proposal = await add_proposal(server, client)
     thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
     for first in range(0, size.steps, STEPS_PER_TURN):
         server.model.queue(
@@ -120,15 +149,15 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     add_files(server, size.files)
     server.model.queue(patch(f"*** Add File: {FILE}" + "\n+hello" * size.items))
     await wire.run_turn(thread, "hello")
-    await ok_turn(wire, thread)
-    client = await stack.enter_async_context(Client(role="human", env=server.env))
+    steps = server.ledger(thread).read_bytes().count(b'{"type":"model_requested"')
+    values = {"THREAD": thread, "LAST": str(steps), "PROPOSAL": proposal}
     await client.call(ThreadNameSet(thread_id=thread, name=NAME))
     await client.call(MemoryWrite(text="Indent with tabs.", cwd=cwd))
     made = await client.call(WorktreeCreate(cwd=cwd, name=WORKTREE))
     (server.workspace / made.worktree.path / "README.md").write_text("changed\n")
     await client.call(ThreadList())  # This waits until the copied threads are in the index.
     return {
-        f"tandem {line}": partial(run_command, server, line, expected, thread)
+        f"tandem {line}": partial(run_command, server, line, expected, values)
         for line, expected in COMMANDS.items()
     } | {f"SDK {type(each).__name__}": partial(client.call, each) for each in requests(cwd, thread)}
 
