@@ -150,7 +150,7 @@ async def name_thread(client: Client, wanted: tuple[str, ...], name: str) -> Non
     if len(wanted) > 1:
         raise click.UsageError("Put quotes around a NAME of several words.")
     thread_id = await (find_thread(client, *wanted) if wanted else last_thread(client, os.getcwd()))
-    await client.call(ThreadNameSet(thread_id=thread_id, name=name))
+    await client.call(ThreadNameSet(thread_id=thread_id, name=name, unique=True))
     say(f"Named {thread_id}: {one_line(name)}")
 
 
@@ -185,7 +185,7 @@ async def fork(client: Client, wanted: str, turn: str | None, name: str | None) 
     copy = await client.fork_thread(thread_id, last_turn_id=turn, exclude_turns=True)
     if name:
         try:
-            await client.call(ThreadNameSet(thread_id=copy.id, name=name))
+            await client.call(ThreadNameSet(thread_id=copy.id, name=name, unique=True))
         except RpcError:
             await client.call(ThreadDelete(thread_id=copy.id))
             raise

@@ -190,6 +190,8 @@ class ThreadNameSet(ThreadRequest, Returns[Empty]):
     roles = LOCALS
 
     name: str = Field(max_length=MAX_NAME_CHARS)
+    # Refuses a name that another thread has, which would then find two.
+    unique: bool = False
 
 
 class ThreadArchive(ThreadRequest, Returns[Empty]):

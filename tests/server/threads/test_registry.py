@@ -18,7 +18,7 @@ from tandem_protocol.methods.turns import (
     ThreadCompact,
     TurnEdit,
 )
-from tandem_sdk import Client, RpcError
+from tandem_sdk import RpcError
 from tandem_sdk.testing.model import call, calls, shell, text
 
 
@@ -173,10 +173,10 @@ async def test_a_person_runs_the_queue_processes_commands_and_reviews(tandem, th
     assert (await thread.run("Mend it")).authority.sandbox == "workspace-write"
 
 
-async def test_no_two_threads_get_one_name(tandem, human, project):
+async def test_a_name_that_must_be_unique_goes_to_one_thread(tandem, human, project):
     one, other, third = [await human.start_thread(project) for _ in range(3)]
-    named = (human.call(m.ThreadNameSet(thread_id=each.id, name="Fees")) for each in (one, other))
-    first, second = await asyncio.gather(*named, return_exceptions=True)
+    named = (m.ThreadNameSet(thread_id=each.id, name="Fees", unique=True) for each in (one, other))
+    first, second = await asyncio.gather(*map(human.call, named), return_exceptions=True)
     assert isinstance(first, RpcError) != isinstance(second, RpcError)
 
     human = await tandem.restart()
@@ -184,7 +184,5 @@ async def test_no_two_threads_get_one_name(tandem, human, project):
     assert refused.code == 2 and "already has that name" in refused.stderr
     assert len(list(tandem.home.threads.iterdir())) == 3
 
-    async with Client("codex-tui", role="human", env=tandem.env) as codex:
-        for _ in range(2):
-            await codex.call(m.ThreadNameSet(thread_id=third.id, name="Fees"))
-    assert (await human.call(m.ThreadRead(thread_id=third.id))).thread.name == "Fees (2)"
+    await human.call(m.ThreadNameSet(thread_id=third.id, name="Fees"))
+    assert (await human.call(m.ThreadRead(thread_id=third.id))).thread.name == "Fees"

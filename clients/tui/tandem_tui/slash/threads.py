@@ -56,7 +56,9 @@ async def rename(session: Session, name: str) -> None:
     if len(name) > MAX_NAME_CHARS:
         raise SdkError(f"A name has at most {MAX_NAME_CHARS} characters.")
     if chosen := name or await enter_text(session, "Name this thread", max_length=MAX_NAME_CHARS):
-        await session.client.call(ThreadNameSet(thread_id=session.thread.id, name=chosen))
+        await session.client.call(
+            ThreadNameSet(thread_id=session.thread.id, name=chosen, unique=True)
+        )
 
 
 async def archive(session: Session, _: str) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -305,23 +304,15 @@ async def list_items(caller: Caller, request: m.ThreadItemsList, thread: LiveThr
 
 
 async def name(caller: Caller, request: m.ThreadNameSet, thread: LiveThread) -> Empty:
-    """Refuses another thread's name, which would then find two.
-
-    Codex's clients send titles that they made up, with nobody to choose again, so those get a
-    number instead.
-    """
     threads, name = caller.daemon.threads, " ".join(request.name.split())
-    names = await threads.index.names()
-    # Nothing yields from here until the record, so two calls cannot take one name.
-    names |= {id: each.state.name or "" for id, each in threads.live.items()}
-    holders = {each.casefold(): id for id, each in names.items() if each}
-    if name.casefold() in holders and name.casefold() != names[thread.id].casefold():
-        if not (caller.sender.client or "").casefold().startswith("codex"):
-            holder = f"Thread {holders[name.casefold()]}"
-            who = "Another thread" if caller.principal.is_restricted else holder
+    if request.unique and name:
+        names = await threads.index.names()
+        # Nothing yields from here until the record, so two calls cannot take one name.
+        names |= {id: each.state.name or "" for id, each in threads.live.items()}
+        holders = [id for id, each in names.items() if each.casefold() == name.casefold()]
+        if holders and thread.id not in holders:
+            who = "Another thread" if caller.principal.is_restricted else f"Thread {holders[0]}"
             raise TandemError(f"{who} already has that name. Rename it, or choose another.")
-        numbered = (f"{name} ({number})" for number in count(2))
-        name = next(n for n in numbered if holders.get(n.casefold()) in (None, thread.id))
     stored = await _store(thread, r.Named(name=name))
     threads.index.touch(thread.state)
     await threads.index.flush()  # Shell completion reads the index.
