@@ -66,13 +66,16 @@ class HunkBlock(Block):
 
     @property
     def source(self) -> str:
-        return "\n".join(f"{row.text}\n{self.notes.get(row, '')}" for row in self.hunk.rows)
+        return "\n".join([*(row.text for row in self.hunk.rows), *self.notes.values()])
+
+    def form(self, width: int) -> None:
+        return None
 
     def draw(self, width: int) -> list[Line]:
         drawn = {}
         for row, line in zip(self.hunk.rows, hunk_lines(self.file, self.hunk), strict=True):
             drawn[line] = row
-            if note := self.notes.get(row):
+            if note := self.notes and self.notes.get(row):
                 drawn[Line((note, WARN), gutter=[("└ note: ".rjust(line.indent + 8), WARN)])] = row
         self.row_of = drawn
         return list(drawn)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import PurePath
+from typing import NamedTuple
 
 from rich.style import Style
 
@@ -37,8 +38,7 @@ PLAIN_HEADERS = (
 )
 
 
-@dataclass(frozen=True)
-class DiffRow:
+class DiffRow(NamedTuple):
     """One row of a hunk. Its sign is "+", "-" or " ", or is empty for a remark of git's."""
 
     sign: str

@@ -3,7 +3,8 @@
 All text that the TUI shows passes through `Line`, which makes control characters visible.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from rich.cells import cell_len, get_character_cell_size
@@ -42,8 +43,12 @@ MIN_TEXT_CELLS = 8
 
 
 def _spans(parts: Iterable[Part]) -> list[Span]:
-    pairs = ((part, PLAIN) if isinstance(part, str) else part for part in parts)
-    return [(visible(text).replace("\n", "␊"), style) for text, style in pairs if text]
+    spans = []
+    for part in parts:
+        text, style = (part, PLAIN) if isinstance(part, str) else part
+        if text:
+            spans.append((visible(text).replace("\n", "␊"), style))
+    return spans
 
 
 def cells(text: str) -> int:
@@ -58,8 +63,6 @@ class Line:
     should, unless a space is near that edge. `shade` colours the background of its whole rows.
     """
 
-    __slots__ = ("_rows", "_width", "clip", "gutter", "hang", "shade", "spans", "text", "words")
-
     def __init__(
         self,
         *parts: Part,
@@ -70,12 +73,20 @@ class Line:
         shade: Style | None = None,
     ) -> None:
         self.spans = _spans(parts)
-        self.text = "".join(text for text, _ in self.spans)
-        self.gutter = _spans(gutter)
-        self.hang = [(" " * self.indent, PLAIN)] if hang is None else _spans(hang)
+        self.text = "".join([text for text, _ in self.spans])
+        # Most lines of a long text never come into view, so these are prepared on first use.
+        self._gutter, self._hang = gutter, hang
         self.clip, self.words, self.shade = clip, words, shade
         self._width = -1
         self._rows: list[tuple[int, int]] = []
+
+    @cached_property
+    def gutter(self) -> list[Span]:
+        return _spans(self._gutter)
+
+    @cached_property
+    def hang(self) -> list[Span]:
+        return [(" " * self.indent, PLAIN)] if self._hang is None else _spans(self._hang)
 
     @property
     def indent(self) -> int:
@@ -190,9 +201,9 @@ class Block:
         self.parent: Block | None = None
         # This holds the offset at which each line starts.
         self.starts: list[int] = []
-        self._lines: list[Line] = []
-        self._drawn_as: tuple[int, bool, bool] | None = None
-        self._whole: tuple[tuple[int, bool], str] | None = None
+        # This holds the lines and their starts by `form` and gap, for the last two of those.
+        self._drawings: dict[Hashable, tuple[list[Line], list[int]]] = {}
+        self._source: str | None = None
 
     @property
     def hidden(self) -> bool:
@@ -201,35 +212,44 @@ class Block:
     def draw(self, width: int) -> Sequence[Line]:
         raise NotImplementedError
 
+    def form(self, width: int) -> Hashable:
+        """Returns what `draw` depends on between changes. Lines wrap by themselves."""
+        return width, self.unfolded
+
     @property
     def source(self) -> str:
         """Returns all its text, including folded text, so that a search need not wrap it."""
-        return "\n".join(line.text for line in self.draw(0))
+        if self._source is None:
+            self._source = "\n".join(line.text for line in self.draw(0))
+        return self._source
 
     def changed(self) -> None:
-        self._drawn_as = self._whole = None
+        self._drawings.clear()
+        self._source = None
 
     def lines(self, width: int) -> list[Line]:
         if self.hidden:
-            self.starts, self._drawn_as = [], None
+            self.starts = []
             return []
-        if self._drawn_as != (width, self.gap, self.unfolded):
-            self._drawn_as = width, self.gap, self.unfolded
+        key = self.form(width), self.gap
+        if (drawing := self._drawings.pop(key, None)) is None:
             drawn = self.draw(width)
-            self._lines = [BLANK, *drawn] if self.gap and drawn else list(drawn)
-            self.starts = [0, *accumulate(len(line.text) + 1 for line in self._lines)][:-1]
-        return self._lines
+            lines = [BLANK, *drawn] if self.gap and drawn else list(drawn)
+            drawing = lines, [0, *accumulate([len(line.text) + 1 for line in lines])][:-1]
+            if len(self._drawings) > 1:
+                del self._drawings[next(iter(self._drawings))]
+        lines, self.starts = self._drawings[key] = drawing
+        return lines
 
     def text(self, width: int) -> str:
-        return "\n".join(line.text for line in self.lines(width))
+        return "\n".join([line.text for line in self.lines(width)])
 
     def whole_text(self, width: int) -> str:
         """Returns the text that the block would have if nothing were folded."""
-        if self._whole is None or self._whole[0] != (width, self.gap):
-            before, self.parent, self.unfolded = (self.parent, self.unfolded), None, True
-            self._whole = (width, self.gap), self.text(width)
-            self.parent, self.unfolded = before
-        return self._whole[1]
+        before, self.parent, self.unfolded = (self.parent, self.unfolded), None, True
+        text = self.text(width)
+        self.parent, self.unfolded = before
+        return text
 
 
 class StaticBlock(Block):

@@ -66,19 +66,24 @@ def _lexer(language: str) -> "Lexer | None":
         return None
 
 
-@lru_cache(maxsize=256)
-def language_of(file_name: str) -> str:
-    """Returns the language that a file's name suggests, or "" if there is none."""
+@cache
+def _languages() -> dict[str, list[tuple[str, ...]]]:
+    """Maps each file name or pattern, such as `*.py`, to the aliases of the lexers that have it."""
     from pygments.lexers import get_all_lexers
 
-    fallback = ""
+    languages: dict[str, list[tuple[str, ...]]] = {}
     # Looking for plugins would read the metadata of every installed package.
     for _, aliases, patterns, _ in get_all_lexers(plugins=False):
-        if aliases and (file_name in patterns or f"*{PurePath(file_name).suffix}" in patterns):
-            if PurePath(file_name).suffix[1:] in aliases:
-                return aliases[0]
-            fallback = fallback or aliases[0]
-    return fallback
+        for pattern in patterns if aliases else ():
+            languages.setdefault(pattern, []).append(aliases)
+    return languages
+
+
+def language_of(file_name: str) -> str:
+    """Returns the language that a file's name suggests, or "" if there is none."""
+    suffix = PurePath(file_name).suffix
+    fitting = _languages().get(file_name) or _languages().get(f"*{suffix}", [("",)])
+    return next((aliases for aliases in fitting if suffix[1:] in aliases), fitting[0])[0]
 
 
 def highlight(code: str, language: str) -> list[Part]:

@@ -69,11 +69,14 @@ class ItemBlock(Block, Generic[ItemT]):
         note = f"… {counted(hidden, 'more line')}{unfold_hint(self.session)}"
         return Line((note, DIM), gutter=gutter)
 
-    def head(self, lines: list[Line], limit: int) -> list[Line]:
-        """Returns the first `limit` lines and a count of the rest, unless the block is unfolded."""
+    def head(self, lines: list[Line], limit: int, undrawn: int = 0) -> list[Line]:
+        """Returns the first `limit` lines and a count of the rest, unless the block is unfolded.
+
+        The count includes `undrawn` lines that would follow these.
+        """
         if self.unfolded or len(lines) <= limit + 1:
             return lines
-        return [*lines[:limit], self.folded_note(len(lines) - limit, lines[limit].hang)]
+        return [*lines[:limit], self.folded_note(len(lines) + undrawn - limit, lines[limit].hang)]
 
 
 class MessageBlock(ItemBlock[items.UserMessage]):
@@ -85,11 +88,15 @@ class MessageBlock(ItemBlock[items.UserMessage]):
 
     def draw(self, width: int) -> list[Line]:
         bar = sender_bar(self.session, self.turn)
-        parts: list[Part] = [(self.item.text.rstrip(), BOLD)]
+        # A paste may be huge, so a folded message draws only enough lines to know that it folds.
+        rows = self.item.text.rstrip().split("\n")
+        drawn = rows if self.unfolded else rows[: MESSAGE_LINES + 2]
+        parts: list[Part] = [("\n".join(drawn), BOLD)]
         if sender := self.item.sender:
             parts.insert(0, (f"{self.session.name(sender)}{phrases.DOT}steering\n", DIM))
         shade = SHADES.get("prompt")
-        lines = self.head(split(*parts, gutter=bar, hang=bar, shade=shade), MESSAGE_LINES)
+        lines = split(*parts, gutter=bar, hang=bar, shade=shade)
+        lines = self.head(lines, MESSAGE_LINES, undrawn=len(rows) - len(drawn))
         for path in attachments(self.item):
             name = short_path(path, self.session.cwd)
             lines.append(Line((f"attached: {name}", DIM), gutter=bar, hang=bar, shade=shade))
@@ -100,6 +107,9 @@ class AnswerBlock(ItemBlock[items.AgentMessage]):
     """Draws the model's answer as Markdown, also while it streams."""
 
     _stream: MarkdownStream | None = None
+
+    def form(self, width: int) -> int | None:
+        return width if "|" in self.item.text else None  # Only a table is laid out for the width.
 
     def draw(self, width: int) -> list[Line]:
         if not self.open:

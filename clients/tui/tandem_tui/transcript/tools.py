@@ -213,6 +213,9 @@ class ChangeBlock(ToolBlock[items.FileChange]):
         changes = (f"{change.path}\n{change.diff}" for change in self.item.changes)
         return "\n".join([*changes, self.item.reason or ""])
 
+    def form(self, width: int) -> bool:
+        return self.unfolded
+
     def draw(self, width: int) -> list[Line]:
         mark = self.mark(self.item, "±")
         lines = [] if self.item.changes else [Line("Edit", gutter=[mark])]

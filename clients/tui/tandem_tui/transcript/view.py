@@ -26,6 +26,8 @@ from tandem_tui.widgets.search import Search
 
 # Events are drawn together this often at most, which leaves time for the keyboard.
 FRAME_S = 0.05
+# After a quiet time, an event waits only this long for those that come with it.
+BURST_S = 0.005
 # For TYPING_S after a key, the transcript is drawn right after each key, when the next one is
 # furthest off. If no key comes, it is drawn after TYPING_FRAME_S.
 TYPING_S = 0.5
@@ -45,7 +47,7 @@ class TranscriptView(Scroller, Listener):
         self._detail = FOLDED
         self._reordered = False
         self._frame: Timer | None = None
-        self._typing_until = 0.0
+        self._typing_until = self._drawn_at = 0.0
         # These notes came before the first thread, and join its outline.
         self._early: list[Block] = []
 
@@ -169,13 +171,15 @@ class TranscriptView(Scroller, Listener):
 
     def _draw_soon(self) -> None:
         if not self._frame:
-            typing = time.monotonic() < self._typing_until
-            self._frame = self.set_timer(TYPING_FRAME_S if typing else FRAME_S, self._draw)
+            now = time.monotonic()
+            due_s = max(BURST_S, self._drawn_at + FRAME_S - now)
+            wait_s = TYPING_FRAME_S if now < self._typing_until else due_s
+            self._frame = self.set_timer(wait_s, self._draw)
 
     def _draw(self) -> None:
         if self._frame:
             self._frame.stop()
-            self._frame = None
+            self._frame, self._drawn_at = None, time.monotonic()
             self.refresh()
 
 
