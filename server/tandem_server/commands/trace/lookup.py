@@ -24,6 +24,8 @@ STEP_LINE, CALL_LINE = b'\n{"type":"model_requested"', b'\n{"type":"call_finishe
 # Half of a ledger's lines are these. A trace needs the first two only for a turn's diff.
 DIFF_LINES = (b'{"type":"files_edited"', b'{"type":"snapshot_taken"')
 SEEN_LINE = b'{"type":"files_seen"'
+# No request holds anything of these either, since the model gets only a call's result.
+ITEM_LINES = (b'{"type":"call_decided"', b'{"type":"process_ended"')
 
 
 def read(ledger: Path) -> Contents:
@@ -39,11 +41,12 @@ def read(ledger: Path) -> Contents:
 def skim(ledger: Path, diffs_from: int | None, last_step: int | None = None) -> Contents:
     """Reads what a trace needs. Of the other lines it checks only the checksums.
 
-    Turns have diffs from the byte `diffs_from` on, and with None not at all. Reading stops at the
-    request `last_step`. A file with anything wrong in it is read in full, which names the fault.
+    Turns have diffs from the byte `diffs_from` on, and with None not at all. With `last_step`, it
+    reads only what rebuilds that request. A file with anything wrong in it is read in full, which
+    names the fault.
     """
     records: list[r.Record] = []
-    unneeded: tuple[bytes, ...] = (*DIFF_LINES, SEEN_LINE)
+    unneeded: tuple[bytes, ...] = (*DIFF_LINES, SEEN_LINE, *(ITEM_LINES if last_step else ()))
     offset = steps = 0
     with ledger.open("rb") as lines, suppress(ValueError):
         header = r.decode(line := lines.readline())
