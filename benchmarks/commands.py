@@ -78,7 +78,6 @@ COMMANDS = {
     f"blame {FILE}": "[1] thread THREAD",
     f"blame {FILE} --json": "THREAD",
     "trace": FILE,
-    "trace THREAD --all": "Turn 1:",
     "trace THREAD --json": '"verified":true',
     "trace THREAD --atif": '"schema_version"',
     "trace THREAD --html /dev/stdout": "</html>",

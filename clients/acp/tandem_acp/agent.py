@@ -4,15 +4,12 @@ An ACP session is a thread, and has the thread's id.
 """
 
 import asyncio
-import os
-import stat
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import wraps
-from typing import Any, Literal, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import acp
-import click
 from acp import schema as s
 from acp.connection import StreamDirection, StreamEvent
 
@@ -28,7 +25,6 @@ from tandem_protocol.version import VERSION
 from tandem_protocol.vocabulary import Role
 from tandem_sdk import Client, LiveThread, RpcError, SdkError
 from tandem_sdk.display import failure_message, thread_title
-from tandem_sdk.flags import with_choices
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -258,26 +254,3 @@ class Agent:
         session.has_forms = self._has_forms
         self.sessions[thread.id] = session
         return session
-
-
-@click.command("acp")
-@click.option(
-    "--role",
-    type=click.Choice(["human", "script"], case_sensitive=False),
-    default="human",
-    help="Use script for a client with no person behind it: it is asked for no approval.",
-)
-@click.option("--login", is_flag=True, help="Run `tandem login`, as an editor does to sign in.")
-@with_choices
-def acp_command(role: Literal["human", "script"], login: bool, choices: dict[str, Any]) -> None:
-    """Serve an editor over the Agent Client Protocol. The flags apply to new threads."""
-    if login:  # An editor can only add arguments to the command that it was given.
-        root = click.get_current_context().find_root()
-        root.command.main(["login"], prog_name=root.info_name)
-    if not all(stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for fd in (0, 1)):
-        raise click.UsageError(
-            "This speaks JSON-RPC on pipes. Name `tandem acp` as an agent in your editor's "
-            "settings, and the editor starts it."
-        )
-
-    asyncio.run(serve(role, choices))

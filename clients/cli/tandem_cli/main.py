@@ -66,7 +66,7 @@ COMMANDS = {
         "Run the daemon in the foreground, or relay to it.",
     ),
     "token": ("tandem_server.commands.token:token", "Create, list and revoke credentials."),
-    "acp": ("tandem_acp.agent:acp_command", "Serve an editor over the Agent Client Protocol."),
+    "acp": ("tandem_acp.command:acp_command", "Serve an editor over the Agent Client Protocol."),
     "codex": ("tandem_cli.codex:codex", "Run Codex's TUI on Tandem's threads."),
     "bridge": ("tandem_bridge.commands:bridge", "Take tasks from agents on a CommHub network."),
     "completion": ("tandem_cli.main:completion", "Print a shell's completion script."),

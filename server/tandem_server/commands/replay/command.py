@@ -1,10 +1,14 @@
-"""Defines `tandem replay`, and `tandem demo`, which replays a recording that comes with Tandem."""
+"""Defines `tandem replay`, and `tandem demo`, which replays a recording that comes with Tandem.
+
+Both run a daemon of their own, whose code loads only once the flags have been read.
+"""
 
 import asyncio
 import os
 import sys
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,10 +16,11 @@ from tandem_sdk.display import counted
 from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say
-from tandem_server.commands import bridge_demo
-from tandem_server.commands.replay.player import Options, ReplayResult, replay
 from tandem_server.commands.trace.lookup import find_ledger
 from tandem_server.commands.trace.text import reported, show_block
+
+if TYPE_CHECKING:
+    from tandem_server.commands.replay.player import ReplayResult
 
 INTRODUCTION = """\
 The model in this demo is a replayed script, so it needs no key and no network.
@@ -55,6 +60,8 @@ def replay_command(
     """
     if keep and os.path.lexists(keep):
         raise click.UsageError(f"{str(keep)!r} exists. Give --keep a new folder.")
+    from tandem_server.commands.replay.player import Options, replay
+
     options = Options(os.environ, files, keep, past_first, exit_codes)
     with reported():
         result = asyncio.run(
@@ -64,7 +71,7 @@ def replay_command(
     sys.exit(1 if result.divergences else 0)
 
 
-def show_verdict(result: ReplayResult) -> None:
+def show_verdict(result: "ReplayResult") -> None:
     for index, each in enumerate(result.divergences):
         which = "Divergence" if index else "First divergence"
         say(f"\n{which}, at {each.place}: {each.subject}", fg="red", bold=True)
@@ -85,6 +92,9 @@ def demo(story: str | None) -> None:
 
     With `bridge`, another agent asks a question and proposes the fix, with no hub.
     """
+    from tandem_server.commands import bridge_demo
+    from tandem_server.commands.replay.player import Options, replay
+
     # The recording runs `python3`, whose tracebacks differ from one version to the next.
     path = os.pathsep.join([os.path.join(sys.base_prefix, "bin"), *os.get_exec_path()])
     env, project = {**os.environ, "PATH": path}, examples() / "shipping"

@@ -9,14 +9,11 @@ from tandem_sdk.flags import complete_thread
 from tandem_sdk.lookup import default_thread
 from tandem_sdk.terminal import say, say_json, warn
 from tandem_server.commands.trace.atif import trajectory
-from tandem_server.commands.trace.lookup import find_ledger, find_task, newest_turns, skim
+from tandem_server.commands.trace.lookup import find_ledger, find_task, skim
 from tandem_server.commands.trace.page import render_page
 from tandem_server.commands.trace.text import reported, show_trace
 from tandem_server.commands.trace.tracer import body_of, keep_task, trace_of
 from tandem_server.core.errors import NotFound
-
-# Unless all is asked for, the text has the newest turns with at most so many steps and calls.
-SHOWN = 500
 
 
 def _locate(wanted: str) -> tuple[Path, str | None]:
@@ -34,7 +31,6 @@ def _locate(wanted: str) -> tuple[Path, str | None]:
 @click.option(
     "--step", type=click.IntRange(1), metavar="N", help="Print that request's body, as it was sent."
 )
-@click.option("--all", "whole", is_flag=True, help="Print every turn of a long thread.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole trace as one JSON object.")
 @click.option("--atif", is_flag=True, help="Print it as a trajectory in Harbor's format.")
 @click.option(
@@ -44,15 +40,13 @@ def _locate(wanted: str) -> tuple[Path, str | None]:
     help="Write it to this file, as one self-contained page.",
 )
 def trace(
-    thread: str | None, step: int | None, whole: bool, as_json: bool, atif: bool, page: Path | None
+    thread: str | None, step: int | None, as_json: bool, atif: bool, page: Path | None
 ) -> None:
     """Show what a thread's model saw and did, step by step. It needs no daemon.
 
     THREAD is an id, the start of one, a name, or the path of a ledger. By default it is your last
     thread in this folder, which the daemon is asked for. With the id of a CommHub task, or its
     start, it shows that task's turns.
-
-    Of a long thread, the text has the newest turns, and the problems of all.
     """
     if step and page:
         raise click.UsageError("Give --step or --html, not both.")
@@ -61,15 +55,13 @@ def trace(
     with reported():
         ledger, task = _locate(default_thread() if thread is None else thread)
         if step:
-            body = body_of(skim(ledger, None, step), step)
+            body = body_of(skim(ledger, last_step=step), step)
             if os.isatty(1):
                 say(body.decode())
             else:
                 click.echo(body, nl=False)
             return
-        is_whole = whole or task or as_json or atif or page
-        start, shown = (0, None) if is_whole else newest_turns(ledger, SHOWN)
-        story = trace_of(ledger, skim(ledger, None if atif and not page else start)).trace
+        story = trace_of(ledger, skim(ledger, diffs=bool(page or not atif))).trace
     if task:
         keep_task(story, task)
     warn(story.warnings)
@@ -85,4 +77,4 @@ def trace(
     elif atif:
         say_json(trajectory(story))
     elif not page:
-        show_trace(story, shown)
+        show_trace(story)

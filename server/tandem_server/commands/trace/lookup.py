@@ -1,6 +1,5 @@
 """Finds a ledger by its path, its thread or a task in it, and reads it, with no daemon or index."""
 
-import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +18,7 @@ SHOWN_CANDIDATES = 5
 MIN_TASK_CHARS = 6
 
 # Tandem writes a record's type first, so these tell what a line holds before it is parsed.
-TURN_LINE, NAME_LINE = b'\n{"type":"turn_started"', b'\n{"type":"named"'
-STEP_LINE, CALL_LINE = b'\n{"type":"model_requested"', b'\n{"type":"call_finished"'
+NAME_LINE = b'\n{"type":"named"'
 # Half of a ledger's lines are these. A trace needs the first two only for a turn's diff.
 DIFF_LINES = (b'{"type":"files_edited"', b'{"type":"snapshot_taken"')
 SEEN_LINE = b'{"type":"files_seen"'
@@ -38,23 +36,19 @@ def read(ledger: Path) -> Contents:
         ) from error
 
 
-def skim(ledger: Path, diffs_from: int | None, last_step: int | None = None) -> Contents:
+def skim(ledger: Path, *, diffs: bool = False, last_step: int | None = None) -> Contents:
     """Reads what a trace needs. Of the other lines it checks only the checksums.
 
-    Turns have diffs from the byte `diffs_from` on, and with None not at all. With `last_step`, it
-    reads only what rebuilds that request. A file with anything wrong in it is read in full, which
-    names the fault.
+    With `last_step`, it reads only what rebuilds that request. A file with anything wrong in it is
+    read in full, which names the fault.
     """
     records: list[r.Record] = []
-    unneeded: tuple[bytes, ...] = (*DIFF_LINES, SEEN_LINE, *(ITEM_LINES if last_step else ()))
-    offset = steps = 0
+    unneeded = (SEEN_LINE, *(() if diffs else DIFF_LINES), *(ITEM_LINES if last_step else ()))
+    steps = 0
     with ledger.open("rb") as lines, suppress(ValueError):
         header = r.decode(line := lines.readline())
         if isinstance(header, r.ThreadCreated) and header.format <= r.FORMAT:
-            for following in lines:
-                offset, line = offset + len(line), following
-                if diffs_from is not None and offset >= diffs_from:
-                    unneeded, diffs_from = (SEEN_LINE,), None
+            for line in lines:
                 if line.isspace() or (line.startswith(unneeded) and r.checksum_holds(line)):
                     continue
                 records.append(record := r.decode(line))
@@ -62,26 +56,6 @@ def skim(ledger: Path, diffs_from: int | None, last_step: int | None = None) -> 
                     break
             return Contents(header, [header, *records], [], False, line.endswith(b"\n"))
     return read(ledger)
-
-
-def newest_turns(ledger: Path, most: int) -> tuple[int, int | None]:
-    """Finds the newest turns that have at most so many steps and calls, or else the last turn.
-
-    Returns the byte at which they start and how many they are, or 0 and None if that is all.
-    """
-    with (
-        ledger.open("rb") as file,
-        suppress(ValueError),  # An empty file cannot be mapped.
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-    ):
-        end, count = len(data), 0
-        while (start := data.rfind(TURN_LINE, 0, end)) >= 0:
-            turn = data[start:end]
-            most -= turn.count(STEP_LINE) + turn.count(CALL_LINE)
-            if most < 0 and count:
-                return end, count
-            end, count = start, count + 1
-    return 0, None
 
 
 def find_ledger(wanted: str) -> Path:

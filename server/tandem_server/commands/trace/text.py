@@ -9,7 +9,7 @@ import click
 from tandem_protocol.diffs import file_sections, names_in
 from tandem_protocol.text import shorten
 from tandem_sdk.display import counted, visible
-from tandem_sdk.terminal import note, say_styled, styled
+from tandem_sdk.terminal import say_styled, styled
 from tandem_server.commands.trace import phrases
 from tandem_server.commands.trace.calls import is_routine
 from tandem_server.commands.trace.schema import Call, Note, Step, Trace, TurnTrace
@@ -24,16 +24,8 @@ DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 Lines = Iterator[str]
 
 
-def show_trace(trace: Trace, newest: int | None) -> None:
-    """Prints so many of the newest turns, or all of them, and the problems of the whole thread."""
-    left_out = len(trace.turns[:-newest]) if newest else 0
-    _show(_trace(trace, left_out))
-    if left_out:  # The same line at the top has scrolled away, or gone into a pipe.
-        note(_left_out(left_out), fg="yellow")
-
-
-def _left_out(count: int) -> str:
-    return f"Not shown: {counted(count, 'earlier turn')}. Add --all to see every turn."
+def show_trace(trace: Trace) -> None:
+    _show(_trace(trace))
 
 
 def show_block(text: str, indent: int, *, diff: bool = False) -> None:
@@ -63,15 +55,13 @@ def _block(text: str, indent: int, *, diff: bool = False) -> Lines:
         yield styled(gap, dim=True)
 
 
-def _trace(trace: Trace, left_out: int) -> Lines:
+def _trace(trace: Trace) -> Lines:
     yield styled(
         f"Thread {trace.thread_id}{f' ({phrases.short_line(trace.name)})' if trace.name else ''}",
         bold=True,
     )
     yield styled(f"{phrases.short_line(trace.cwd)}: {phrases.totals(trace)}")
-    if left_out:
-        yield styled(f"\n{_left_out(left_out)}", fg="yellow")
-    for turn in trace.turns[left_out:]:
+    for turn in trace.turns:
         yield from _turn(turn, trace)
     yield from _between(trace.notes)
     yield ""
@@ -89,9 +79,9 @@ def _row(indent: int, label: str, text: str, **style: Any) -> str:
 
 
 def _notes(notes: list[Note], indent: int) -> Lines:
-    for each in notes:
-        text = f": {phrases.short_line(each.text, 80)}" if each.text else ""
-        yield _row(indent, each.kind, each.title + text, fg="yellow")
+    for note in notes:
+        text = f": {phrases.short_line(note.text, 80)}" if note.text else ""
+        yield _row(indent, note.kind, note.title + text, fg="yellow")
 
 
 def _between(notes: list[Note]) -> Lines:

@@ -13,8 +13,7 @@ from support.imports import imported, libraries
 from support.ledgers import rich_thread
 from support.prompts import asks_for_summary
 from tandem_protocol.methods import turns
-from tandem_sdk.testing import call, calls, overflow, patch, shell, text
-from tandem_server.commands.trace.command import SHOWN
+from tandem_sdk.testing import call, overflow, patch, shell, text
 from tandem_server.commands.trace.tracer import BodyHasher
 
 FORMAT_1 = Path(__file__).parents[2] / "ledger/ledger-format-1.jsonl"
@@ -93,26 +92,13 @@ def test_a_hash_that_goes_on_from_the_request_before_is_that_of_the_whole_body()
         assert hasher.measure(pieces) == (hashlib.sha256(body).hexdigest(), len(body))
 
 
-async def test_a_long_thread_shows_its_newest_turns_and_checks_them_all(
+async def test_lines_that_a_trace_does_not_parse_are_still_checked(
     tandem, thread, model, run, tmp_path
 ):
     model.queue(patch("*** Add File: old.txt\n+old"), shell("exit 3"), text("An old answer."))
     await thread.run("First")
-    for _ in range(2):
-        reads = [call("read_file", path="README.md", offset=n) for n in range(1, 3)]
-        model.queue(calls(*reads * (SHOWN // 4)), text("Read."))
-        await thread.run("Read it")
-    model.queue(patch("*** Add File: new.txt\n+new"), text("Made."))
-    await thread.run("Last")
-
-    newest, whole = await run("trace", thread.id), await run("trace", thread.id, "--all")
-
-    notice = "Not shown: 2 earlier turns. Add --all to see every turn.\n"
-    head, tail = whole.stdout.partition("\nTurn 1:")[0], whole.stdout.partition("\nTurn 3:")[2]
-    assert (newest.stdout, newest.stderr) == (f"{head}\n{notice}\nTurn 3:{tail}", notice)
-    assert "changed   new.txt" in tail and "$ exit 3: exit 3" in tail
+    whole = await run("trace", thread.id)
     assert "changed   old.txt" in whole.stdout and not whole.stderr
-    assert len(json.loads((await run("trace", thread.id, "--json")).stdout)["turns"]) == 4
 
     lines, copy = tandem.ledger(thread.id).read_bytes().splitlines(True), tmp_path / "copy.jsonl"
     for kind in (b"files_edited", b"files_seen", b"snapshot_taken"):
