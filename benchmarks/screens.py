@@ -143,7 +143,7 @@ def cases(size: Size) -> dict[str, list[Step]]:
             Step("the long file", "BTab BTab", "# row 1 ", LOAD_MS),
             Step("page down", "NPage", "# row 50 "),
             Step("end", "End", f"# row {lines} "),
-            Step("resize", WIDEN, "╭─{128}╮"),
+            Step("resize", WIDEN, "╰─{128}╯"),
             Step("", "/", "Find in the changes", None),
             Step("search the diff", "Enter", "# row 77 .*1 of 1 ", LOAD_MS, "(77,"),
             Step("note", "c", "enter done"),

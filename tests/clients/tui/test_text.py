@@ -8,7 +8,7 @@ from tandem_tui.composer.completions import matching
 from tandem_tui.composer.outbox import inputs
 from tandem_tui.text.diffs import file_diff, file_lines
 from tandem_tui.text.lines import Line
-from tandem_tui.text.markdown import MarkdownStream, markdown
+from tandem_tui.text.markdown import MarkdownStream, language_of, markdown
 from tandem_tui.transcript.tools import is_read_only
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -161,3 +161,8 @@ def test_an_image_is_found_however_its_path_is_written(tmp_path, written):
     image.touch()
     typed = written.format(image, escaped="my\\ shot.PNG") + " missing.png"
     assert [part.path for part in inputs(typed, str(tmp_path), typed)[1:]] == [str(image)]
+
+
+def test_a_files_language_comes_from_its_whole_name_or_else_its_suffix():
+    names = {"a.py": "python", "a.sql": "sql", "CMakeLists.txt": "cmake", "a.zzz": "", "a": ""}
+    assert {name: language_of(name) for name in names} == names

@@ -4,6 +4,7 @@ from tandem_protocol.items import Peer
 from tandem_protocol.methods.codex import ProcessesStop
 from tandem_protocol.methods.threads import ThreadList
 from tandem_sdk.testing.model import call, http_error, patch, shell, text
+from tandem_tui.transcript.items import AnswerBlock
 
 HOSTILE = "[/x] rows[i] [b [@click=app.quit]x[/] \x1b]0;owned\x07 \u202egnp"
 SHOWN = "[/x] rows[i] [b [@click=app.quit]x[/] ␛]0;owned␇ <U+202E>gnp"
@@ -233,3 +234,25 @@ async def test_a_block_that_was_drawn_from_an_outdated_item_is_drawn_again(tui, 
         outline.blocks()
 
         assert "Later" in block.lines(80)[-1].text
+
+
+async def test_a_long_message_counts_the_lines_that_it_leaves_undrawn(tui):
+    async with tui() as ui:
+        ui.paste("\n".join(f"row {n}." for n in range(1, 101)))
+        await ui.shows("[paste 1: 100 lines]")
+        ui.press("enter")
+        await ui.ended()
+        await ui.shows("row 12.", "… 88 more lines")
+        ui.press("ctrl+o")
+        await ui.shows("row 100.")
+
+
+async def test_a_new_width_draws_an_answer_again_only_if_it_has_a_table(tui, model):
+    model.queue(text("Plain words"), text("| a | b |\n|---|---|\n| " + "word " * 20 + "| c |"))
+    async with tui() as ui:
+        await ui.run("Go")
+        await ui.run("Again")
+        blocks = ui.app.transcript.outline.blocks()
+        plain, table = (each for each in blocks if isinstance(each, AnswerBlock))
+        assert plain.lines(40) is plain.lines(200)
+        assert len(table.lines(40)) > len(table.lines(200))
