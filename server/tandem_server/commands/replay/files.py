@@ -20,6 +20,7 @@ from tandem_server.policy.trust import enclosing_projects, find_project, with_hi
 from tandem_server.workspace.checkpoints.changes import IGNORED, turn_changes
 from tandem_server.workspace.checkpoints.coverage import format_paths
 from tandem_server.workspace.checkpoints.listing import (
+    ListedFolders,
     Listing,
     before_edits,
     describe_left_out,
@@ -90,6 +91,7 @@ class Snapshots:
         self._store = store_beside(ledger) or Store(ledger.parent)  # The latter holds nothing.
         # This is the recorded state, as far as the replay has got.
         self._known: Listing = {}
+        self._seen: ListedFolders = {}
 
     def fill(self, copy: Path) -> list[str]:
         self._copy = copy
@@ -99,7 +101,7 @@ class Snapshots:
         earlier = self._turns[: self._turns.index(first) + 1] if first else self._turns
         if first and first.before:
             copy.mkdir()
-            self._bring(self._store, listed := listing_of(self._store, first.before))
+            self._bring(self._store, listed := listing_of(self._store, first.before, self._seen))
             notes = describe_left_out(listed, self._root)
             if own:
                 notes = self._add_dependencies(home, listed)
@@ -150,7 +152,7 @@ class Snapshots:
     def before(self, turn: TurnFiles) -> None:
         wanted: Listing = {}
         if turn.before and is_held(self._store, turn.before):
-            listed = listing_of(self._store, turn.before)
+            listed = listing_of(self._store, turn.before, self._seen)
             gone = self._known.keys() - listed.keys()
             covered = (p for p in gone if not any(is_left_out(listed.get(a)) for a in p.parents))
             wanted = dict.fromkeys(covered) | listed
@@ -167,11 +169,11 @@ class Snapshots:
         self._known = dict.fromkeys(self._known, UNREACHED)
 
     def _bring(self, store: Store, wanted: Mapping[Path, FileEntry | None]) -> None:
+        differing = (each for each in wanted.items() if each[1] != self._known.get(each[0]))
         news = {
             self._copy / path.relative_to(self._root): entry
-            for path, entry in sorted(wanted.items())
-            if self._root in path.parents and ".." not in path.parts
-            if not is_left_out(entry) and entry != self._known.get(path)
+            for path, entry in sorted(differing)
+            if self._root in path.parents and ".." not in path.parts and not is_left_out(entry)
         }
         self._known |= wanted
         for path, new in reversed(news.items()):

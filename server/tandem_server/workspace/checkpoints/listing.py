@@ -21,6 +21,8 @@ from tandem_server.workspace.checkpoints.store import (
 
 # The keys are recorded paths. None stands for nothing there.
 Listing = dict[Path, FileEntry | None]
+# This keeps each folder's recorded rows, with its part of the listing, for the next snapshot.
+ListedFolders = dict[str, tuple[object, Listing]]
 
 
 def is_held(store: Store, checkpoint: Checkpoint | None) -> bool:
@@ -39,11 +41,16 @@ def describe_left_out(listing: Listing, root: Path) -> list[str]:
     return [f"The copy lacks {with_reasons(named, str(root))}."] if named else []
 
 
-def _recorded_listing(store: Store, checkpoint: Checkpoint) -> Listing:
+def _recorded_listing(store: Store, checkpoint: Checkpoint, seen: ListedFolders) -> Listing:
     """Copies to the store the contents that the snapshot left to git."""
     folders = listing_at(store, checkpoint)
-    rows = {Path(f, name): row for f, entries in folders.items() for name, row in entries.items()}
-    files = {path: row for path, row in rows.items() if row[1] and row[0] != LEFT_OUT}
+    rows = {
+        folder: {Path(folder, name): row for name, row in entries.items()}
+        for folder, entries in folders.items()
+        if folder not in seen or seen[folder][0] != entries
+    }
+    pairs = (pair for each in rows.values() for pair in each.items())
+    files = {path: row for path, row in pairs if row[1] and row[0] != LEFT_OUT}
     tops = {checkpoint.root, *(folder for folder, entries in folders.items() if ".git" in entries)}
     sources = {objects for top in tops if (objects := RepositoryPart(top, checkpoint.root).objects)}
     with store.locked():
@@ -51,12 +58,18 @@ def _recorded_listing(store: Store, checkpoint: Checkpoint) -> Listing:
     lost = {
         path: FileEntry(LEFT_OUT, "lost") for path, row in files.items() if not store.has(row[1])
     }
-    return {path: lost.get(path) or public_entry(row) for path, row in rows.items()}
+    for folder, each in rows.items():
+        seen[folder] = folders[folder], {p: lost.get(p) or public_entry(r) for p, r in each.items()}
+    listing: Listing = {}
+    for folder in folders:
+        listing |= seen[folder][1]
+    return listing
 
 
-def listing_of(store: Store, checkpoint: Checkpoint) -> Listing:
+def listing_of(store: Store, checkpoint: Checkpoint, seen: ListedFolders | None = None) -> Listing:
+    """With the same `seen` for each of many snapshots, only the folders that differ are read."""
     if checkpoint.history:
-        return _recorded_listing(store, checkpoint)
+        return _recorded_listing(store, checkpoint, {} if seen is None else seen)
     listing: Listing = {}
     pending = [(Path(checkpoint.root), checkpoint.tree)] if checkpoint.tree else []
     while pending:
