@@ -40,19 +40,25 @@ async def find_thread(client: Client, wanted: str) -> str:
     Failing that, a worktree's name stands for the thread that was last used in it.
     """
     key = wanted.strip().casefold()
-    found: list[Thread] = []
-    in_worktree = None
+
+    async def threads(**filters: Any) -> AsyncIterator[Thread]:
+        for archived in (False, True) if key else ():
+            async for thread in list_threads(client, archived=archived, **filters):
+                yield thread
+
     if key and key.isprintable():
         with suppress(RpcError):
             return (await client.call(ThreadRead(thread_id=key))).thread.id
-    for archived in (False, True) if key else ():
-        async for thread in list_threads(client, archived=archived):
-            if thread.id.startswith(key) or (thread.name or "").casefold() == key:
-                found.append(thread)
-            elif not in_worktree and worktree_name(thread.cwd) == key:
-                in_worktree = thread.id
-    if in_worktree and not found:
-        return in_worktree
+    # A daemon that is still running an older release ignores the filter.
+    found = [
+        thread
+        async for thread in threads(id_or_name=key)
+        if thread.id.startswith(key) or (thread.name or "").casefold() == key
+    ]
+    if not found:
+        async for thread in threads():
+            if worktree_name(thread.cwd) == key:
+                return thread.id
     if len(found) == 1:
         return found[0].id
     if not found:

@@ -124,6 +124,8 @@ class ThreadList(Request, Paged, Returns[Threads]):
     archived: bool | None = None
     cwd: str | list[str] | None = None
     search_term: str | None = Field(default=None, max_length=1000)
+    # Only the threads that have this name, or whose id starts with it, in any case.
+    id_or_name: str | None = None
     excerpts: bool = False
 
 

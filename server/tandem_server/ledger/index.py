@@ -92,6 +92,7 @@ class Query(Struct, frozen=True):
     cwds: Sequence[str] | None = None
     # Each word must occur somewhere in the thread's name, messages or answers.
     search: str = ""
+    id_or_name: str = ""
 
 
 def summarise(state: ThreadState) -> Summary:
@@ -160,6 +161,9 @@ def select(query: Query) -> tuple[str, list[object]]:
     if query.cwds is not None:
         conditions.append(f"cwd IN ({', '.join('?' * len(query.cwds))})")
         values += query.cwds
+    if key := query.id_or_name.casefold():
+        conditions.append("(instr(id, ?) = 1 OR (name != '' AND casefold(name) = ?))")
+        values += [key, key]
     for word in query.search.replace("\0", " ").split()[:MAX_WORDS]:
         found, value = _holding(word)
         values += [word.casefold(), value]

@@ -186,3 +186,9 @@ async def test_a_name_that_must_be_unique_goes_to_one_thread(tandem, human, proj
 
     await human.call(m.ThreadNameSet(thread_id=third.id, name="Fees"))
     assert (await human.call(m.ThreadRead(thread_id=third.id))).thread.name == "Fees"
+
+    async def found(key):
+        return [each.id for each in (await human.call(m.ThreadList(id_or_name=key))).data]
+
+    assert len(await found("FEES")) == 2 and not await found("Fee") and not await found("%")
+    assert await found(other.id[:-1].upper()) == [other.id]

@@ -251,6 +251,8 @@ async def list_threads(caller: Caller, request: m.ThreadList) -> m.Threads:
         raise Forbidden("A token with the agent role may not search.")
     require_short_options(principal, request.cwd)
     size, query = views.page_size(request.limit), await asyncio.to_thread(_query, request)
+    if principal.role != "agent":  # The name may be private, and the token has one thread anyway.
+        query = replace(query, id_or_name=request.id_or_name or "")
     found: list[Summary] = []
     while len(found) <= size:
         rows = await threads.index.find(query)
