@@ -1,10 +1,11 @@
 """The manual's commands run as written, and its settings load.
 
-Every command goes through the real parser. Those that need no terminal, outside service or
-installer are also run, a page at a time, against the scripted model.
+Every command goes through the real parser. It is also run, a page at a time, against the scripted
+model and the test hub, unless NOT_RUN gives a reason.
 """
 
 import asyncio
+import base64
 import json
 import os
 import re
@@ -18,7 +19,9 @@ import click
 import pytest
 
 from support.extending import ODD_SERVER, write
+from support.hub.fixtures import hub, planner  # noqa: F401
 from support.manual import PAGES, ROOT, commands_in, examples, prose, statements
+from support.terminal import on_terminal
 from support.watching import git
 from tandem_cli.eval.suite import TaskSpec
 from tandem_cli.main import START, main
@@ -33,22 +36,73 @@ from tandem_tui.slash.table import find_command
 # A command is run only if it is named here, so that a new example never reaches another host.
 RUNNABLE = re.compile(
     r"(tandem (exec|threads|undo|trust|policy|memory|worktree|doctor|trace|replay|usage|token"
-    r"|blame|board|daemon|import|logout|completion|login --list|mcp (add git|list)"
-    r"|app-server (schema|--listen stdio://))|git diff|jq|wait)( |$)"
+    r"|blame|board|daemon|import|login|logout|completion bash|demo|eval|bridge|proposals"
+    r"|mcp (add|list|logout|enable)|app-server (schema|--listen stdio://))"
+    r"|git diff|jq|wait|pass show)( |$)"
 )
-# Their examples go on from a step that needs a hub, an installer or a real home.
-ONLY_PARSED = {"bridge", "install", "ledger"}
+NOT_RUN = {
+    "installs or downloads": r"(uv|pipx|npm|ollama|python3 -m venv|\S+/pip|scripts/tandem) ",
+    "changes the machine's services": "systemctl|journalctl|loginctl",
+    "needs Codex, Harbor or a real hub": "tandem (codex|harbor)|CODEX_BIN|anet ",
+    "needs a browser and an OAuth server": "tandem mcp login",
+    "is a test suite or a benchmark": r"scripts/|\.ci/|\.venv/bin/python (benchmarks/|-m stress)",
+    "only prepares the shell": "cd |export ",
+    "is the model's own command": r"cat \.env|grep -rn",
+    "runs in test_completion.py": ".*tandem completion (zsh|fish)",
+    "runs in test_scripted_model.py": r".*script\.json",
+}
+# These need a terminal. Each waits for a text, types a reply, and so on. The TUI is then closed.
+DIALOGUES = {
+    r"tandem( -[ms] \S+)?": ["for anything"],
+    r'tandem (--continue|resume \w.*|(-i \S+ )?".*")': ["Done."],
+    "tandem resume": ["Write a note"],
+    "tandem login": ["Which provider", "openai\n", "Paste it", "a-key\n", "Saved the key"],
+    "tandem login anthropic": ["Paste it", "a-key\n", "Saved the key"],
+    "tandem mcp enable db": ["Enable it?", "y\n", "Enabled db"],
+    r"tandem proposals accept \w+": ["[y/N]", "y\n", "Accepted"],
+}
+# These are slow, so they run only on the first page that has them.
+RUN_ONCE = {"tandem", "tandem --continue", "tandem demo", "tandem login"}
+# An eval makes one attempt at one task, to keep the test short.
+SMALLER = {
+    "starter --verify": "starter -t shipping-python --verify",
+    "starter -n 3": "starter -t shipping-python",
+    " -n 5": "",
+}
 # This example shows a refusal.
 EXIT_CODES = {"tandem policy check -- 'git status | head -3 && env git clean -fd'": 1}
+# This warning names the example's next line.
+NEXT_STEP = "To use it, run `tandem mcp enable db`."
 PASSING_TEST = "import unittest\nclass Cart(unittest.TestCase):\n    def test_it(self): pass\n"
+NEEDS_A_NOTE = "import glob\ndef test_note(): assert glob.glob('note-*')\n"
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
+
+
+def without_comment(statement):
+    return re.sub(r" +# .*", "", statement)
+
+
+def dialogue(statement):
+    line = without_comment(statement)
+    return next((steps for each, steps in DIALOGUES.items() if re.fullmatch(each, line)), None)
+
+
+def can_run(statement):
+    named = all(RUNNABLE.match(" ".join(words)) for words in commands_in(statement))
+    return named or bool(dialogue(statement))
 
 
 def runnable(page):
-    return [
-        statement
-        for statement in statements(page)
-        if all(RUNNABLE.match(" ".join(words)) for words in commands_in(statement))
-    ]
+    earlier = list(PAGES)[: list(PAGES).index(page)]
+    done = RUN_ONCE & {without_comment(each) for name in earlier for each in statements(name)}
+    return [s for s in statements(page) if can_run(s) and without_comment(s) not in done]
+
+
+def test_every_command_is_run_or_has_a_reason():
+    skipped = [each for page in PAGES for each in statements(page) if not can_run(each)]
+    assert [s for s in skipped if not any(re.match(why, s) for why in NOT_RUN.values())] == []
 
 
 def parse(arguments):
@@ -164,6 +218,9 @@ def follow_the_prose(page, tandem):
     tandem.configure(f"{prices}\nmemories.read = true\n[profiles.careful]")
     write(project / "test_cart.py", PASSING_TEST)
     write(project / "fee.py", "FEE = 8\n" * 20)
+    (project / "shot.png").write_bytes(PNG)
+    if page == "eval":
+        write(project / "test_note.py", NEEDS_A_NOTE)
     if "examples/" in "".join(statements(page)):
         shutil.copytree(ROOT / "examples", project / "examples")
     git(project, "add", ".")
@@ -174,6 +231,11 @@ def follow_the_prose(page, tandem):
     uvx = tandem.user / "bin/uvx"
     write(uvx, f"#!/bin/sh\nexec {shlex.join(ODD_SERVER)} plain\n")
     uvx.chmod(0o755)
+    write(uvx.with_name("pass"), "#!/bin/sh\necho a-key\n")
+    uvx.with_name("pass").chmod(0o755)
+    # A login tries its key, so these providers lead to the scripted model.
+    tandem.env |= dict.fromkeys(("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"), tandem.model.base_url)
+    (tandem.user / ".tandem").symlink_to(tandem.home.root)
     tandem.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     tandem.env["PATH"] = f"{uvx.parent}{os.pathsep}{tandem.env['PATH']}"
 
@@ -181,6 +243,13 @@ def follow_the_prose(page, tandem):
 async def run(tandem, statement):
     """Returns the exit code and stderr. Only a line that needs a shell pays for starting one."""
     words = shlex.split(statement, comments=True)
+    if steps := dialogue(statement):
+        async with on_terminal(tandem, *words[1:]) as terminal:
+            await terminal.expect(steps[0])
+            for reply, expected in zip(steps[1::2], steps[2::2], strict=True):
+                terminal.write(reply)
+                await terminal.expect(expected)
+            return await terminal.child.wait() if steps[1:] else 0, ""
     if commands_in(statement) == [words] and "~" not in statement:
         ran = await tandem.cli(*words[1:])
         return ran.code, ran.stderr
@@ -198,21 +267,57 @@ async def run(tandem, statement):
     return shell.returncode, stderr.decode()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p not in ONLY_PARSED and runnable(p)])
-async def test_the_pages_commands_run_in_order(page, tandem, model):
+async def check(tandem, statement, replacements):
+    if "| jq" in statement and not shutil.which("jq"):
+        statement = statement.partition("| jq")[0]
+    line = statement
+    for old, new in replacements.items():
+        line = line.replace(old, new)
+    code, stderr = await run(tandem, line)
+    assert code == EXIT_CODES.get(statement, 0), f"{statement}\n{stderr}"
+    warnings = re.findall("^warning:.*", stderr, re.M | re.I)
+    assert [each for each in warnings if NEXT_STEP not in each] == [], statement
+
+
+@pytest.fixture
+def note_writer(model):
+    """The model writes a new file in each turn."""
+
     def edit_then_answer(request):
-        if request.body["input"][-1].get("type") == "function_call_output":
+        if request.body.get("input", [{}])[-1].get("type") == "function_call_output":
             return text("Done.")
         return call("write_file", path=f"note-{len(model.requests)}.txt", content="A note.\n")
 
     model.default = edit_then_answer
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p != "bridge" and runnable(p)])
+async def test_the_pages_commands_run_in_order(page, tandem, model, note_writer):
+    if page == "ledger" and not shutil.which("jq"):
+        pytest.skip("It needs jq.")
     follow_the_prose(page, tandem)
     thread = await (await tandem.client()).start_thread(tandem.project)
     if "THREAD" in "".join(runnable(page)):
         await thread.run("Write a note")
+    local = {"THREAD_ID": thread.id, "THREAD": thread.id, "https://mcp.example.com": model.base_url}
     for statement in runnable(page):
-        if "| jq" in statement and not shutil.which("jq"):
-            statement = statement.partition("| jq")[0]
-        code, stderr = await run(tandem, statement.replace("THREAD", thread.id))
-        assert code == EXIT_CODES.get(statement, 0), f"{statement}\n{stderr}"
-        assert not re.search("^warning:", stderr, re.M | re.I), f"{statement}\n{stderr}"
+        if page == "mcp" and statement.startswith("tandem trust"):
+            write(tandem.project / ".mcp.json", examples(page, "json")[0])
+        await check(tandem, statement, local | SMALLER)
+
+
+async def test_the_bridges_commands_run_in_order(tandem, thread, hub, planner, note_writer):  # noqa: F811
+    # This is what `anet node create tandem` leaves.
+    node = tandem.project / ".anet/nodes/tandem/config.json"
+    write(node, json.dumps({"hub": hub.url, "token": hub.token("tandem"), "alias": "tandem"}))
+    node.chmod(0o600)
+    ids = {"THREAD": thread.id}
+    try:
+        for statement in runnable("bridge"):
+            await check(tandem, statement, ids)
+            if "bridge run" in statement:
+                assert await planner.ask("tandem", "Write a note") == ("replied", "Done.")
+                ids["4f1c"] = (await tandem.cli("proposals")).stdout[:4]
+    finally:
+        await tandem.cli("bridge", "stop")
+    assert any(tandem.project.glob("note-*"))
