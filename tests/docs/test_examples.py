@@ -150,7 +150,8 @@ def test_a_wrong_command_does_not_parse(line, scratch):
 
 
 def test_the_commands_and_flags_in_the_prose_exist():
-    context, unknown = click.Context(main), []
+    # Click keeps the first help option that it makes for a command, so these settings matter.
+    context, unknown = click.Context(main, **main.context_settings), []
     start = resolve_name(START)
     for page, path in PAGES.items():
         for mention in re.findall(r"`tandem ([^`]+)`", prose(path)):
