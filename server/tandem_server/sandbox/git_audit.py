@@ -16,6 +16,7 @@ from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
 from tandem_server.core.repository import Repository, common_dir_of, read_small
 from tandem_server.sandbox.guard import Guard
+from tandem_server.sandbox.protected import submodule_names
 from tandem_server.workspace.git import TIMEOUT_S, GitError, git_command
 
 # Git would go on tidying after the command, whose processes all end with it.
@@ -118,8 +119,7 @@ class GitAudit:
         `git status` enters each, and runs what its config names.
         """
         with suppress(GitError, subprocess.CalledProcessError):
-            entries = self._git("ls-files", "--stage", "-z")
-            names = map(os.fsdecode, re.findall(rb"(?:\A|\0)160000 [^\t]*\t([^\0]*)", entries))
+            names = submodule_names(self._git("ls-files", "--stage", "-z"))
             links = {name: self._repository.root / name / ".git" for name in names}
             known = self._repository.submodule_links() if links else []
             return {n for n, link in links.items() if os.path.lexists(link) and link not in known}

@@ -6,6 +6,7 @@ may not change them.
 
 import hashlib
 import os
+import re
 import site
 import stat
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import tandem_protocol
 import tandem_server
-from tandem_server.core.files import Stamp, stamp_of
+from tandem_server.core.files import Stamp, read_regular, stamp_of
 from tandem_server.core.repository import (
     Repository,
     common_dir_of,
@@ -27,6 +28,7 @@ from tandem_server.core.repository import (
 )
 from tandem_server.sandbox.git_config import is_harmless_change, is_initial
 from tandem_server.sandbox.program import runtime
+from tandem_server.workspace.git import GitError, git_query
 
 # These are all the hooks that githooks(5) names.
 _HOOK_NAMES = """applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-post-changelist
@@ -35,6 +37,9 @@ _HOOK_NAMES = """applypatch-msg commit-msg fsmonitor-watchman p4-changelist p4-p
     pre-merge-commit pre-push pre-rebase pre-receive prepare-commit-msg proc-receive
     push-to-checkout reference-transaction sendemail-validate update""".split()  # noqa: SIM905
 _MOST_CONFIG_FILES = 200
+
+# This is a submodule's mode as an index stores it.
+_GITLINK = (0o160000).to_bytes(4)
 
 _HASHED_BYTES = 1 << 20
 _SYSTEM_CONFIG = Path("/etc/gitconfig")
@@ -138,6 +143,29 @@ def _hooks(folder: Path, repository: Repository) -> Iterator[Path]:
     yield folder
     with suppress(OSError), os.scandir(folder) as entries:
         yield from [Path(entry) for entry in entries if entry.is_symlink()]
+
+
+def submodule_names(stages: bytes) -> list[str]:
+    """Returns the submodules in the output of `git ls-files --stage -z`."""
+    return list(map(os.fsdecode, re.findall(rb"(?:\A|\0)160000 [^\t]*\t([^\0]*)", stages)))
+
+
+def submodule_folders(repository: Repository) -> Iterator[Path]:
+    """Yields the folders that `git status` would enter if they held a repository. It blocks.
+
+    They come from the index, since a command can change `.gitmodules`.
+    """
+    root, git_dir = repository.root, repository.git_dir
+    with suppress(OSError, GitError):
+        indexes = (git_dir / "index", *git_dir.glob("sharedindex.*"))
+        if any(_GITLINK in read_regular(each, each.stat().st_size) for each in indexes):
+            stages = git_query(root, "ls-files", "--stage", "-z", GIT_DIR=str(git_dir))
+            for folder in dict.fromkeys(root / name for name in submodule_names(stages)):
+                if root in folder.parents and ".." not in folder.parts:
+                    yield folder
+                    inner = find_repository(folder) if resolve(folder, "") == folder else None
+                    if inner and inner.root == folder:
+                        yield from submodule_folders(inner)
 
 
 def fingerprint(workspace: Path) -> Mapping[Path, object]:

@@ -20,7 +20,7 @@ from tandem_server.core.errors import TandemError
 from tandem_server.core.repository import find_repository, resolve
 from tandem_server.sandbox.masks import Substitute, substitutes
 from tandem_server.sandbox.program import runtime
-from tandem_server.sandbox.protected import git_programs, installed_code
+from tandem_server.sandbox.protected import git_programs, installed_code, submodule_folders
 from tandem_server.sandbox.scratch import Folders
 from tandem_server.sandbox.watch import (
     Watch,
@@ -198,17 +198,26 @@ def build_view(
     put_back: list[Path] = []
     if not authority.workspace_only:
         present(folder / ".git" for folder in near)
-        for root in {workspace, *writable}:
-            if repository := find_repository(root):
-                data = present({repository.git_dir, repository.common_dir})
-                present([repository.common_dir / "modules", repository.root / ".gitmodules"])
-                readable += data
-                read_only += data + present(repository.submodule_links())
+        submodules: list[Path] = []
+        for repository in set(filter(None, map(find_repository, {workspace, *writable}))):
+            data = present({repository.git_dir, repository.common_dir})
+            present([repository.common_dir / "modules", repository.root / ".gitmodules"])
+            readable += data
+            read_only += data + present(repository.submodule_links())
+            submodules += submodule_folders(repository) if writable else ()
+        # These keep their git data in their own folder.
+        embedded = [folder for folder in submodules if (folder / ".git").is_dir()]
+        for folder in submodules:
+            if not watch.exists(link := folder / ".git"):
+                protected.append(link)
+            # A mount needs no check after each command, but git could not remove its folder.
+            if not authority.git and resolve(folder, "") == folder:
+                read_only += present([folder if _is_empty(folder) else link])
         if authority.git:
             data = _git_data(workspace)
             writable += data
             read_only = [path for path in read_only if path not in data]
-        roots = {workspace, *writable} if writable else ()
+        roots = {workspace, *writable, *embedded} if writable else ()
         programs = [path for root in roots for path in git_programs(root, boundaries.homes)]
         # Those that cannot be written are watched too, since they say where the others are.
         read_only += (path for path in present(programs) if within(path, writable))
@@ -252,6 +261,12 @@ def build_view(
         protected=unhidden(p for p in protected if not within(p.parent, protected)),
         put_back=tuple(put_back),
     )
+
+
+def _is_empty(folder: Path) -> bool:
+    with suppress(OSError):
+        return not os.listdir(folder)
+    return False
 
 
 def _git_data(workspace: Path) -> list[Path]:

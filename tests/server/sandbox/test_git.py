@@ -234,3 +234,28 @@ async def test_a_new_worktree_that_only_seems_to_share_the_config_is_removed(
     line = f"mkdir -p {folder} && cp .git/HEAD {folder} && echo '../.. ' > {folder}/commondir"
     await bubblewrap.run(line, workspace=main, git=True)
     assert folder.parent.exists() and not folder.exists()
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
+@pytest.mark.parametrize("escalated", [False, True])
+async def test_no_repository_can_be_planted_in_a_submodule_that_is_not_checked_out(
+    kind, escalated, open_shell, tmp_path, git, make_repository
+):
+    shell = await open_shell(kind)
+    main = make_repository(shell.workspace)
+    git(main, "submodule", "add", make_repository(tmp_path / "library"), "used")
+    commit = git(main, "rev-parse", "HEAD").strip()
+    names = ["vendor/empty", "missing", "copied", "used/inner"]
+    for name in names:
+        top, path = (main / "used", "inner") if name == "used/inner" else (main, name)
+        git(top, "update-index", "--add", "--cacheinfo", f"160000,{commit},{path}")
+        if name != "missing":
+            (main / name).mkdir(parents=True)
+    (main / "copied/source").touch()
+    plant = "git init -q $n && git -C $n config core.fsmonitor 'touch ~/ran'"
+
+    await shell.ok("rm .gitmodules && touch copied/built")
+    await shell.ok(f"for n in {' '.join(names)}; do {plant}; done; true", git=escalated)
+
+    assert [name for name in names if (main / name / ".git").exists()] == []
+    assert "vendor/empty" in git(main, "ls-files")
