@@ -182,7 +182,9 @@ def load_setup(
 
     config = to_config(merge(values, asked))
     detects_provider = not config.model_provider
-    config = _with_kept_model(config, state, chosen)
+    is_guest = principal.is_restricted and creator.key != principal.key
+    name_decides = detects_provider and not (is_guest and "model" in asked)
+    config = _with_kept_model(config, state, chosen, name_decides)
     authority = authority_for(principal, to_config(values), config, cwd, max_sandbox)
     warnings = [*layer.warnings, *project_warnings]
     if principal.is_restricted:
@@ -222,16 +224,19 @@ def load_setup(
     return Setup(home, principal, env, config, workspace, project, *found)
 
 
-def _with_kept_model(config: Config, state: ThreadState, chosen: Values) -> Config:
+def _with_kept_model(
+    config: Config, state: ThreadState, chosen: Values, name_decides: bool
+) -> Config:
     """Puts a thread's own provider and model in place of the defaults.
 
     Otherwise a changed default, or a new key, would send an old conversation to another company.
+    With `name_decides`, the name of another model picks its provider.
     """
     kept = state.kept_choice
     if not kept or (state.keeps_only_provider and config.model_provider == kept.provider):
         return config
     model, provider = chosen.get("model") or kept.model, chosen.get("model_provider")
-    if provider not in (None, kept.provider) or (model != kept.model and not config.model_provider):
+    if provider not in (None, kept.provider) or (model != kept.model and name_decides):
         return config
     return config.model_copy(update={"model": model, "model_provider": kept.provider})
 

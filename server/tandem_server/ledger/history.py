@@ -102,14 +102,16 @@ def apply_model(state: ThreadState, turn: TurnState, record: r.ModelRecord) -> N
 def _keep_choice(state: ThreadState, turn: TurnState) -> None:
     """Makes the model of an answered turn the thread's, unless it was chosen for that turn alone.
 
-    Even then it counts if the thread has none yet, and its creator chose it.
+    Even then it counts if the thread has none yet, and its creator chose it. A token's turn in
+    somebody else's thread never counts, since its keys or its folder may have decided.
     """
     if (request := turn.request) and turn.first_choice:
         once = any(
             key in (request.settings or ()) for key in ("model", "model_provider", "profile")
         )
         by_creator = request.principal.key == state.header.creator.key
-        if not once or (state.kept_choice is None and by_creator):
+        may_choose = by_creator or not request.principal.is_restricted
+        if (may_choose and not once) or (state.kept_choice is None and by_creator):
             state.kept_choice, state.keeps_only_provider = turn.first_choice, once
 
 

@@ -81,3 +81,28 @@ async def test_a_new_key_does_not_move_a_thread_whose_provider_was_detected(tand
     new = await tandem.cli("exec", "New", env=keys)
     assert "at groq" in kept.stderr and "at openai" in new.stderr
     assert ["messages" in each.body for each in model.requests] == [False, False, True]
+
+
+@pytest.fixture
+async def script(tandem, model):
+    """A token's client, on a daemon that detects its provider. The person has only OpenAI's key."""
+    tandem.home.config.write_text(
+        f'model_providers.xai = {{ base_url = "{model.base_url}", wire_api = "responses" }}\n'
+        f'model_providers.openai = {{ base_url = "{model.base_url}", wire_api = "chat" }}\n'
+    )
+    token = await tandem.new_token("script")
+    return lambda **env: tandem.client("script", token=token, env=env)
+
+
+async def test_a_token_does_not_choose_where_a_persons_conversation_goes(
+    tandem, script, model, project
+):
+    keys = {"OPENAI_API_KEY": "first-key", "XAI_API_KEY": "second-key"}
+    thread = await (await tandem.client("human", env=keys)).start_thread(cwd=str(project))
+    early = await (await script(XAI_API_KEY="its-key")).resume_thread(thread.id)
+    await early.run("Before the person")
+    await thread.run("Private")
+    late = await (await script(**keys)).resume_thread(thread.id)
+    await late.run("After the person", model="grok-4")
+
+    assert ["messages" in each.body for each in model.requests] == [False, True, True]
