@@ -63,7 +63,9 @@ class SpanRecorder:
                 # A home is full of caches, and of files that other programs write all day.
                 if not any(Path(home).is_relative_to(folder) for home in boundaries.homes):
                     self.tracker.add(folder)
-            if self._is_open and (new := self.tracker.monitors[known:]):
+            for monitor in (new := self.tracker.monitors[known:]):
+                await asyncio.to_thread(self._ledger.state.secrets.survey_folder, monitor.root)
+            if self._is_open and new:
                 for monitor in new:
                     monitor.command_started()
                 self._split(await self.tracker.snapshot())

@@ -84,6 +84,11 @@ class Secrets:
             self._read(path)
         self._add_provider_keys()
 
+    def survey_folder(self, folder: str) -> None:
+        """Learns the secrets of another folder that a turn works in. It blocks."""
+        if not f"{folder}/".startswith(f"{self._workspace}/"):
+            self._read_workspace_files(secret_files.find_files(folder))
+
     def refresh(self, text: str = "", folder: str | None = None) -> None:
         """Rereads the files that have changed, and those that `text` names relative to `folder`."""
         if not self._workspace:

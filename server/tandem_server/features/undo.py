@@ -73,6 +73,8 @@ async def diff(caller: Caller, request: m.DiffRead, thread: LiveThread) -> m.Dif
         return m.Diff(diff=workspace.secrets.mask(text), versions=versions)
     if (turn := thread.state.turns.get(request.turn_id)) is None:
         raise NotFound(f"The thread has no turn {request.turn_id}.")
+    for root in {each.root for span in turn.spans for each in span.before.added or ()}:
+        await asyncio.to_thread(workspace.secrets.survey_folder, root)
     text = await thread.services.checkpoints.diff(await files_of(thread, caller, turn))
     return m.Diff(diff=workspace.secrets.mask(text))
 

@@ -3,13 +3,14 @@
 import pytest
 
 from support.prompts import blocks, own_words
-from support.watching import git, until
+from support.watching import git, stored_turns, until
 from tandem_protocol import events as ev
 from tandem_protocol.methods.threads import ThreadDelete, ThreadSettingsUpdate
 from tandem_protocol.methods.turns import DiffRead, TurnRedo, TurnUndo
 from tandem_sdk import RpcError
 from tandem_sdk.lookup import last_thread
 from tandem_sdk.testing.model import call, patch, shell, text
+from tandem_server.workspace.checkpoints.store import Store, object_id
 
 
 def files(folder):
@@ -165,6 +166,26 @@ async def test_what_commands_wrote_in_an_added_folder_is_undone(tandem, model, t
     assert "../lib/made" in diff and ".env" not in diff
     await client.call(TurnRedo(thread_id=thread_id, others="revert"))
     assert (files(lib), files(app)) == (after, {"own": "1\n"})
+
+
+async def test_an_added_folders_secrets_reach_no_diff_model_or_snapshot(tandem, model, tmp_path):
+    token, hidden, lib = "q7Lm2vXw9Rt4Zp8Kc3Nb", "Nobody may read this", tmp_path / "lib"
+    (lib / "private").mkdir(parents=True)
+    (lib / ".env").write_text(f"API_TOKEN={token}\n")
+    (lib / "private/notes").write_text(hidden)
+    (lib / "link").symlink_to("private/notes")
+    tandem.configure(f'hidden_paths = ["{lib}/private"]')
+    model.queue(shell(f"cd {lib}; cp .e?v copy; cat copy; rm link"))
+    await tandem.cli("exec", "--add-dir", str(lib), "Go")
+    client = await tandem.restart()
+    thread_id = await last_thread(client, str(tandem.project), scripts=True)
+    (turn,) = await stored_turns(client, thread_id)
+
+    diff = (await client.call(DiffRead(thread_id=thread_id, turn_id=turn.id))).diff
+
+    assert "+API_TOKEN=[secret:API_TOKEN]" in diff and hidden not in diff
+    assert not model.requests[-1].count(token)
+    assert not Store(tandem.home.root / "checkpoints").has(object_id(hidden.encode()))
 
 
 async def test_a_folder_added_while_a_command_runs_is_undone_after_a_kill(

@@ -178,7 +178,7 @@ def _of_added_folders(
 ) -> Iterator[PathChange]:
     """Yields what commands changed in the other writable folders, which may hold the workspace.
 
-    Nobody has surveyed their secret files for values to mask, so only undo learns of those.
+    Not every reader of a diff knows their values to mask, so only undo learns of secret files.
     """
     for earlier, each in enumerate((parts := span.by_folder())[1:], 1):
         for step in _of_span(store, each, result, for_undo):
