@@ -36,9 +36,12 @@ def _completions(words: Iterable[str], typed: str) -> list[str]:
     fits = sorted(
         {w for w in words if w.casefold().startswith(typed.casefold()) and w.isprintable()}
     )
-    if os.environ.get("_TANDEM_COMPLETE") == "bash_complete":  # The other shells quote a word.
-        return list(map(shlex.quote, fits))
-    return fits
+    if os.environ.get("_TANDEM_COMPLETE") != "bash_complete":  # The other shells quote a word.
+        return fits
+    if any(word.count('"') % 2 for word in os.environ.get("COMP_WORDS", "").split("\n")):
+        # Bash puts it after the open double quote, where single quotes would protect nothing.
+        return [word for word in fits if set(word).isdisjoint('$`"\\!')]
+    return list(map(shlex.quote, fits))
 
 
 def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:

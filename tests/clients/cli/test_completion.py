@@ -92,3 +92,27 @@ def test_an_argument_that_is_a_path_completes_files(env, words):
     asked = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
     env = env | asked | {"_TANDEM_COMPLETE": "bash_complete"}
     assert subprocess.check_output([TANDEM], env=env, text=True) == "file,RE\n"
+
+
+async def test_bash_runs_nothing_in_a_name_after_an_open_quote(tandem, human, thread, terminal):
+    await human.call(ThreadNameSet(thread_id=thread.id, name="Zoo $(touch ran)"))
+    other = await human.start_thread(cwd=str(tandem.project))
+    await human.call(ThreadNameSet(thread_id=other.id, name="Fix it"))
+    path = f"{os.path.dirname(TANDEM)}{os.pathsep}{os.environ['PATH']}"
+    child = await asyncio.create_subprocess_exec(
+        *("setsid", "--ctty", *SHELLS["bash"][0].split()),
+        env=tandem.env | {"PATH": path, "TERM": "dumb"},
+        cwd=tandem.project,
+        **terminal.streams | {"stdout": terminal.slave},
+    )
+    try:
+        terminal.type(f"{SHELLS['bash'][1]}; PS1=READY$((1+1))\n")
+        await terminal.until("READY2")
+        for typed in ('"Zo\t #"', '"Fi\t'):
+            terminal.type(f"tandem undo {typed}\x01printf '<%s>' $((6*7)) \n")
+            await terminal.until("<42><tandem>")
+            shown = await terminal.until("READY2")
+    finally:
+        child.kill()
+        await child.wait()
+    assert "<Fix it>" in shown and not (tandem.project / "ran").exists()
