@@ -173,6 +173,15 @@ def may_write(line: str) -> bool:
     return _read(line).writes
 
 
+def only_tidies(command: Command) -> bool:
+    """Returns True for a formatter or a linter, which brings no new text into a file."""
+    name, args = _program(command), [word.text for word in command.words[1:]]
+    tasks = [each for each in _operands(args) if each != "run"] if name in _TASK_RUNNERS else []
+    if name in (*_FORMATTERS, "gofmt", "clang-format") or tasks in (["fmt"], ["format"]):
+        return True
+    return bool((check := _recognise(command)) and check.kind == "lint")
+
+
 @lru_cache(maxsize=128)
 def _read(line: str, depth: int = 0) -> CommandLine:
     if depth > _MAX_DEPTH or len(line) > MAX_CHARS or sum(map(line.count, "|(")) > MAX_OPENERS:

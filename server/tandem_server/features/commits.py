@@ -6,21 +6,24 @@ The model sees only masks, so it takes a file with such a value for a harmless t
 import asyncio
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec import Struct
 
+from tandem_protocol.diffs import file_sections, names_in
 from tandem_protocol.text import first_few
 from tandem_server.agent.feature import CheckedCall, Objection, TurnPart
 from tandem_server.agent.turn import Turn
+from tandem_server.core.check_commands import only_tidies
 from tandem_server.core.command_kinds import after_git_options, harmless_with
 from tandem_server.core.secret_files import mentioned_files
 from tandem_server.core.secrets import mask_for
-from tandem_server.core.shell import commands_in
-from tandem_server.core.shell_parser import EXPANSION, Command
+from tandem_server.core.shell import commands_in, inner_commands
+from tandem_server.core.shell_parser import EXPANSION, Command, split_script
 from tandem_server.threads.feature import Feature
 from tandem_server.threads.live import LiveThread
 from tandem_server.workspace.git import GitError, git
@@ -28,15 +31,23 @@ from tandem_server.workspace.masks import added_secrets
 from tandem_server.workspace.uncommitted import additions, head_or_empty_tree, work_tree
 
 MAX_DIFF_BYTES = 64 << 20
+MAX_FOLDERS = 8
 # The others commit what is staged when they are told to continue.
 _COMMITS = {"commit", "commit-tree", "am", "cherry-pick", "merge", "rebase", "revert"}
 _SENDS = {"push", "send-email", "send-pack"}
 _STAGES = {"add", "stage", "update-index"}
+# These bring the commits that they name into the current branch.
+_BRINGS = {"checkout", "cherry-pick", "merge", "rebase", "reset", "switch"}
+_ADD_NO_TEXT = {"chmod", "export", "mkdir", "rm", "set", "sleep", "touch"}
+_EXCLUDES = re.compile(r":(?:[!^]|\(exclude\))(.+)").fullmatch
+# After one of these, a line may be back in a folder that it had left.
+_MAY_RETURN = re.compile(r"""[("']\s*cd\b|\bcd -(?![\w-])|\bpopd\b""").search
 _MAY_MATTER = re.compile(r"\b(git|gh)\b").search
+_ALL = r"-[a-ln-z]*a.*|--all"
 _TAKES_MESSAGE = re.compile(r"-\w*[mF]|--message|--file").fullmatch
-_SPLIT = (
-    "Refused, and nothing ran. Tandem checks what git would commit or push for secrets, and "
-    "cannot see what the start of this line would leave. Run `git {}` in a command of its own."
+_UNSEEN = (
+    "Tandem checks what git would commit or push for secrets, and cannot see what the start of "
+    "this line would leave."
 )
 
 
@@ -55,43 +66,62 @@ class GitCall(Struct, frozen=True):
     def has(self, option: str) -> bool:
         return any(re.fullmatch(option, word) for word in self.args)
 
+    @property
+    def may_stage(self) -> bool:
+        is_wide = self.subcommand == "commit" and (self.operands or self.has(_ALL))
+        return self.subcommand in _STAGES or bool(is_wide)
+
     def stages(self, path: Path, tracked: bool) -> bool:
         """Tells whether the call may take this file's changes from the work tree."""
+        excluded = (found[1] for found in map(_EXCLUDES, self.operands) if found)
+        if any(_names(each, self.folder, str(path)) for each in excluded):
+            return False
         if self.subcommand in _STAGES:
             if not self.operands:
                 return tracked or not self.has("-u|--update")
         elif self.subcommand != "commit" or not tracked:
             return False
-        elif self.has(r"-[a-ln-z]*a.*|--all"):
+        elif self.has(_ALL):
             return True
-        return any(_may_name(each, self.folder, str(path)) for each in self.operands)
+        named = [each for each in self.operands if not _EXCLUDES(each)] or self.operands
+        return any(_is_vague(each) or _names(each, self.folder, str(path)) for each in named)
 
 
-def _may_name(pathspec: str, folder: str, path: str) -> bool:
-    if EXPANSION in pathspec or pathspec.startswith((":", "~")) or "{" in pathspec:
-        return True
+def _is_vague(pathspec: str) -> bool:
+    return EXPANSION in pathspec or pathspec.startswith((":", "~")) or "{" in pathspec
+
+
+def _names(pathspec: str, folder: str, path: str) -> bool:
     full = os.path.normpath(os.path.join(folder, pathspec))
     return f"{path}/".startswith(f"{full}/") or fnmatchcase(f"{path}/", f"{full}/*")
 
 
-def _git_calls(commands: Sequence[Command], cwd: str) -> Iterator[GitCall]:
-    """Yields the calls of git. If the folder of one cannot be told, it is the last known one."""
+def _git_calls(
+    commands: Sequence[Command], cwd: str, home: str = "~", may_return: bool = False
+) -> Iterator[GitCall]:
+    """Yields the calls of git. If the folder of one cannot be told, it is the last known one.
+
+    With `may_return`, a call is yielded for each folder that the line has been in.
+    """
 
     def entered(folder: str, name: str) -> str:
-        return os.path.realpath(path) if os.path.isdir(path := Path(folder, name)) else folder
+        path = Path(folder, re.sub(r"^~(?=/|$)", lambda _: home, name))
+        return os.path.realpath(path) if os.path.isdir(path) else folder
 
+    folders = [cwd]
     for command in filter(lambda each: each.words, commands):
         program, args = command.words[0].as_program().text, command.words[1:]
         words = [word.text for word in args]
         if program in ("cd", "pushd") and words:
-            cwd = entered(cwd, words[-1])
+            new = [entered(each, words[-1]) for each in folders]
+            folders = list(dict.fromkeys([*folders, *new]))[:MAX_FOLDERS] if may_return else new
         elif program == "gh" and (words[:2] == ["pr", "create"] or "--push" in words):
-            yield GitCall(cwd, "push", [])
+            yield from (GitCall(folder, "push", []) for folder in folders)
         elif program == "git" and (rest := [word.text for word in after_git_options(args)]):
-            folder = cwd
-            for option, value in pairwise(words[: -len(rest)]):
-                folder = entered(folder, value) if option == "-C" else folder
-            yield GitCall(folder, rest[0], rest[1:])
+            for folder in folders:
+                for option, value in pairwise(words[: -len(rest)]):
+                    folder = entered(folder, value) if option == "-C" else folder
+                yield GitCall(folder, rest[0], rest[1:])
 
 
 class TurnCommits(TurnPart):
@@ -107,7 +137,9 @@ class TurnCommits(TurnPart):
         cwd = os.path.join(self._turn.authority.workspace, str(call.arguments.get("workdir", "")))
         calls, too_late = await asyncio.to_thread(self._read_line, line, cwd)
         if too_late:
-            return Objection("secrets", "the line must be split", _SPLIT.format(too_late))
+            advice = f"Run `git {too_late}` in a command of its own."
+            refusal = f"Refused, and nothing ran. {_UNSEEN} {advice}"
+            return Objection("secrets", "the line must be split", refusal, shown=_UNSEEN)
         found: dict[str, str] = {}
         try:
             for folder in dict.fromkeys(each.folder for each in calls):
@@ -131,14 +163,17 @@ class TurnCommits(TurnPart):
         files and then commit, unless it plainly handles secrets, but may not push as well.
         """
         secrets, commands = self._turn.workspace.secrets, commands_in(line)
-        calls = list(_git_calls(commands, os.path.realpath(cwd)))
+        home = self._turn.workspace.boundaries.homes[0]
+        calls = list(_git_calls(commands, os.path.realpath(cwd), home, bool(_MAY_RETURN(line))))
         used = {each.subcommand for each in calls}
         if not used & (_COMMITS | _SENDS):
             return [], None
+        for folder in {each.folder for each in calls}:
+            if not self._is_hidden(Path(folder)):
+                secrets.survey_folder(folder)
         secrets.refresh(line, cwd)
         if secrets.any_readable and "commit" in used:
-            others = (each for each in commands if not any(_git_calls([each], cwd)))
-            writes = not all(map(harmless_with, others))
+            writes = _writes_before_commit(line)
             variables = "".join(map(mask_for, re.findall(r"\$\{?(\w+)", line)))
             handles_secrets = mentioned_files(line) or secrets.masks_in(variables)
             if "init" in used or (writes and handles_secrets):
@@ -160,41 +195,84 @@ class TurnCommits(TurnPart):
 
     async def _found_in(self, top: Path, folder: str, calls: list[GitCall]) -> dict[str, str]:
         """Returns the names of the secrets that the calls in a folder would add, by file."""
-        secrets, found = self._turn.workspace.secrets, dict[str, str]()
-        for call in (each for each in calls if each.folder == folder):
-            if call.subcommand in _SENDS:
-                diff = await _diff(top, "log", "--format=", *_unpushed(call))
-                found |= await asyncio.to_thread(added_secrets, secrets, diff)
-            elif call.subcommand in _COMMITS and not call.has("--abort|--quit"):
-                base = await head_or_empty_tree(top)
-                staged = await _diff(top, "diff-index", "--cached", base, "--")
-                changed = await _diff(top, "diff-index", base, "--")
-                new = await _untracked(top, calls)
-                found |= await asyncio.to_thread(self._committed, top, calls, staged, changed, new)
+        own, found = [each for each in calls if each.folder == folder], dict[str, str]()
+        if sent := [each for each in own if each.subcommand in _SENDS]:
+            diff = await _diff(top, "log", "--format=", *_unpushed(sent, calls))
+            newest = ("--count=1", "--sort=-committerdate", "--format=%(objectname)")
+            remote = await git(top, "for-each-ref", *newest, "refs/remotes")
+            found |= await self._new_secrets(top, remote.text, lambda: [diff])
+        if any(each.subcommand in _COMMITS and not each.has("--abort|--quit") for each in own):
+            base = await head_or_empty_tree(top)
+            staged = await _diff(top, "diff-index", "--cached", base, "--")
+            is_staging = any(each.may_stage for each in calls)
+            changed = await _diff(top, "diff-index", base, "--") if is_staging else ""
+            new = await _untracked(top, calls)
+            diffs = partial(self._committed, top, calls, staged, changed, new)
+            found |= await self._new_secrets(top, base, diffs)
         return found
+
+    async def _new_secrets(
+        self, top: Path, commit: str, diffs: Callable[[], Iterable[str]]
+    ) -> dict[str, str]:
+        """Returns the secrets that the diffs add, less those that a commit has beside their name.
+
+        A `.env` often keeps the passwords of the template that it was copied from.
+        """
+
+        def search(published: str = "") -> dict[str, str]:
+            secrets = self._turn.workspace.secrets
+            each = (added_secrets(secrets, diff, published) for diff in diffs())
+            return {path: names for found in each for path, names in found.items()}
+
+        if not ((found := await asyncio.to_thread(search)) and commit):
+            return found
+        names = {f"-e{name}" for each in found.values() for name in each.split(", ")}
+        lines = await git(top, "grep", "-hIF", "--no-color", *names, commit, "--", check=False)
+        return await asyncio.to_thread(search, lines.output.decode(errors="replace"))
 
     def _committed(
         self, top: Path, calls: list[GitCall], staged: str, changed: str, new: list[str]
-    ) -> dict[str, str]:
-        secrets = self._turn.workspace.secrets
+    ) -> Iterator[str]:
+        """Yields the diff of each file that the calls would commit."""
 
         def is_taken(name: str, tracked: bool = True) -> bool:
             path = top / name
             return any(call.stages(path, tracked) for call in calls) and not self._is_hidden(path)
 
         # Staging a file again replaces what was staged of it.
-        found = {p: names for p, names in added_secrets(secrets, staged).items() if not is_taken(p)}
-        found |= {p: names for p, names in added_secrets(secrets, changed).items() if is_taken(p)}
-        for section in additions(top, [name for name in new if is_taken(name, tracked=False)]):
-            found |= added_secrets(secrets, section)
-        return found
+        for diff, wanted in ((staged, False), (changed, True)):
+            sections = (s for s in file_sections(diff) if is_taken(names_in(s)[1] or "") == wanted)
+            yield from (f"diff --git {each}" for each in sections)
+        yield from additions(top, [name for name in new if is_taken(name, tracked=False)])
 
 
-def _unpushed(call: GitCall) -> list[str]:
-    """Returns the arguments with which `git log` lists the commits that a push may send."""
-    sources = [each.removeprefix("+").partition(":")[0] for each in call.operands[1:]]
-    groups = ["--branches"] * call.has("--all|--branches|--mirror")
-    groups += ["--tags"] * call.has("--tags|--mirror")
+def _writes_before_commit(line: str) -> bool:
+    """Tells whether a line may put new text in a file ahead of its last commit."""
+
+    def subcommands(command: Command) -> set[str]:
+        return {each.subcommand for each in _git_calls([command], "/")}
+
+    def may_write(command: Command) -> bool:
+        if used := subcommands(command):
+            return bool(used & {"apply", "stash"})
+        if command.opaque or not command.words:
+            return True
+        # What a wrapper runs is listed too.
+        is_inert = command.words[0].text in _ADD_NO_TEXT or any(inner_commands(command))
+        return not (is_inert or harmless_with(command) or only_tidies(command))
+
+    own = split_script(line)[0]
+    last = max((at for at, each in enumerate(own) if "commit" in subcommands(each)), default=None)
+    later = set() if last is None else set(own[last:]) - set(own[:last])
+    return any(may_write(each) for each in commands_in(line) if each not in later)
+
+
+def _unpushed(pushes: list[GitCall], calls: list[GitCall]) -> list[str]:
+    """Returns the arguments with which `git log` lists the commits that the pushes may send."""
+    sources = [s.removeprefix("+").partition(":")[0] for each in pushes for s in each.operands[1:]]
+    sources += (name for each in calls if each.subcommand in _BRINGS for name in each.operands)
+    groups = ["--branches"] * any(each.has("--all|--branches|--mirror") for each in pushes)
+    groups += ["--tags"] * any(each.has("--tags|--mirror") for each in pushes)
     # A word that names no commit may be an option's value, or an expansion.
     named = [each for each in sources if re.fullmatch(r"[\w@][^\0]*", each)]
     return ["--ignore-missing", *groups, "HEAD", *named, "--not", "--remotes", "--"]

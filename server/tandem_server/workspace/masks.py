@@ -119,12 +119,16 @@ def _refusal(name: str, mask: str) -> EditError:
     )
 
 
-def added_secrets(secrets: Secrets, diff: str) -> dict[str, str]:
-    """Returns the names of the real values that a diff adds, for each file that gains any."""
+def added_secrets(secrets: Secrets, diff: str, published: str = "") -> dict[str, str]:
+    """Returns the names of the real values that a diff adds, for each file that gains any.
+
+    A value that the text `published` holds does not count.
+    """
+    known = {published[start:end] for start, end, _ in secrets.spans(published)}
 
     def names_on(sign: str, section: str) -> set[str]:
-        lines = (line[1:] for line in section.split("\n") if line.startswith(sign))
-        return {name for _, _, name in secrets.spans("\n".join(lines))}
+        text = "\n".join(line[1:] for line in section.split("\n") if line.startswith(sign))
+        return {name for start, end, name in secrets.spans(text) if text[start:end] not in known}
 
     found = {}
     for section in file_sections(diff):

@@ -106,3 +106,63 @@ async def test_a_line_that_may_copy_and_then_commit_or_send_must_be_split(thread
 
     assert ["a command of its own" in each for each in told] == [True] * 4 + [False] * 2
     assert f"{HELD} a" in told[-1] and TOKEN not in git(remote, "log", "--all", "-p")
+
+
+async def test_an_everyday_line_need_not_be_split(thread, model, project, remote):
+    write(project / "bin/ruff", "#!/bin/sh\necho $$ >> README.md\n").chmod(0o755)
+    lines = [
+        "bin/ruff format . && git add -A && git commit -m 'Ignore .env' && git push",
+        "set -e; timeout 9 bin/ruff check --fix; git commit -am Second; git push",
+        "git commit --allow-empty -m Third && git push && date > ../pushed",
+    ]
+
+    told = await run_each(thread, model, lines)
+
+    assert not any("Refused" in each for each in told), told
+    assert git(remote, "log", "-3", "--format=%s").split() == ["Third", "Second", "Ignore", ".env"]
+
+
+async def test_a_line_is_followed_through_folders_and_branches(
+    tandem, thread, model, project, remote
+):
+    git(project, "switch", "-c", "side")
+    write(project / "README.md", f"Use {TOKEN}\n")
+    git(project, "commit", "-am", "Add")
+    git(project, "switch", "main")
+    git(project, "clone", ".", other := tandem.user / "other")
+    write(project / "copy", f"{TOKEN}\n")
+    write(other / ".env", f"API_TOKEN={TOKEN[::-1]}\n")
+    write(other / "theirs", f"{TOKEN[::-1]}\n")
+    stopped = {
+        "(cd web && ls) && git add . && git commit -m x": "copy",
+        "cd web; cd -; git add . && git commit -m x": "copy",
+        "git merge side && git push": "README.md",
+        "git switch side && git push -u origin HEAD": "README.md",
+        "cd ~/other && git add -A && git commit -m x": "theirs",
+    }
+    passed = "touch new && git add . ':!copy' && git commit -m Without"
+
+    told = await run_each(thread, model, [*stopped, passed])
+
+    found = [f"{HELD} {name}" in each for each, name in zip(told, stopped.values(), strict=False)]
+    assert found == [True] * len(stopped)
+    assert "Without" in git(project, "log") and TOKEN not in git(remote, "log", "--all", "-p")
+
+
+async def test_a_value_that_the_project_has_published_is_no_secret(thread, model, project, remote):
+    write(project / ".env.example", "DB_PASSWORD=shop-dev-8841\nAPI_TOKEN=\n")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Template")
+    git(project, "push")
+    write(project / ".env", f"DB_PASSWORD=shop-dev-8841\nAPI_TOKEN={TOKEN}\n")
+    write(project / "compose.yml", "POSTGRES_PASSWORD: shop-dev-8841\n")
+    lines = [
+        "git add -A && git commit -m Compose",
+        "git push",
+        "cp .env a",
+        "git add a; git commit",
+    ]
+
+    told = await run_each(thread, model, lines)
+
+    assert "Compose" in git(remote, "log") and f"of {HELD} a," in told[-1]
