@@ -81,6 +81,9 @@ async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     thread = await long_thread(server, client, size)
     ledger = server.ledger(thread)
     once["grown_rss_mb"] = server.rss_mb()
+    # The kernel remembers each file that came and went in the folder, and is slow to watch it.
+    await server.stop()
+    shutil.copytree(server.workspace.rename(server.workspace.with_name("used")), server.workspace)
     yield READY
 
     async def visit(holds: Sample | None = None) -> Sample:

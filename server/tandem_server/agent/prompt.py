@@ -13,7 +13,7 @@ from tandem_server.core.conversation import Entry, Message, Prompt, ToolSpec
 from tandem_server.ledger import records as r
 from tandem_server.ledger.history import history_of
 from tandem_server.ledger.state import ThreadState
-from tandem_server.models.request import HistoryEncoder, encode_request
+from tandem_server.models.request import HistoryEncoder, request_pieces
 
 if TYPE_CHECKING:
     from tandem_server.core.config import Config
@@ -111,9 +111,9 @@ def request_prompt(state: ThreadState, record: r.ModelRequested, history: list[E
     return Prompt(base.instructions, base.tools, history, state.header.cache_key)
 
 
-def request_body(
-    state: ThreadState, record: r.ModelRequested, encoder: HistoryEncoder | None = None
-) -> bytes:
-    """Returns the bytes that are sent. `state` is as for `request_history`."""
+def body_pieces(
+    state: ThreadState, record: r.ModelRequested, encoder: HistoryEncoder
+) -> list[bytes]:
+    """Returns the bytes that are sent, less the commas. `state` is as for `request_history`."""
     prompt = request_prompt(state, record, request_history(state, record))
-    return encode_request(record.choice, prompt, encoder)
+    return request_pieces(record.choice, prompt, encoder)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tandem_protocol import events as ev
 from tandem_server.agent.drafts import StreamedReply
 from tandem_server.agent.limits import require_may_spend
-from tandem_server.agent.prompt import BASE_INSTRUCTIONS, request_body
+from tandem_server.agent.prompt import BASE_INSTRUCTIONS, body_pieces
 from tandem_server.agent.tool import listed_specs
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import Usage
@@ -52,10 +52,10 @@ def record_request(
         summary_request=summary_request,
         summary_tokens=summary_tokens,
     )
-    body = request_body(turn.ledger.state, record, turn.encoder)
-    record.sha256 = hashlib.sha256(body).hexdigest()
+    pieces = body_pieces(turn.ledger.state, record, turn.encoder)
+    record.sha256, _ = turn.encoder.hasher.measure(pieces)
     turn.ledger.record(record)
-    return body
+    return b",".join(pieces)
 
 
 async def send_request(turn: Turn, body: bytes, drafts: StreamedReply | None = None) -> Finished:

@@ -3,6 +3,7 @@
 Ledgers hold the hash of each request, so an encoding changes only behind a new option.
 """
 
+import hashlib
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -51,19 +52,16 @@ _ILLEGAL = b""
 _identity = attrgetter("provider", "wire_api", "model")
 
 
-def encode_request(
-    choice: ModelChoice, prompt: Prompt, encoder: "HistoryEncoder | None" = None
-) -> bytes:
-    """Returns the body of a request. Each history entry is encoded once, and then cached.
-
-    Passing the `encoder` of the request before saves time, and changes no byte.
-    """
-    # The history is copied once, by the join.
-    return b",".join(request_pieces(choice, prompt, encoder or HistoryEncoder()))
+def encode_request(choice: ModelChoice, prompt: Prompt) -> bytes:
+    """Returns the body of a request. Each history entry is encoded once, and then cached."""
+    return b",".join(request_pieces(choice, prompt, HistoryEncoder()))
 
 
 def request_pieces(choice: ModelChoice, prompt: Prompt, encoder: "HistoryEncoder") -> list[bytes]:
-    """Returns the body of a request as the pieces that commas join, one for each item."""
+    """Returns the body of a request as the pieces that commas join, one for each item.
+
+    Passing the `encoder` of the request before saves time, and changes no byte.
+    """
     wire = WIRES[choice.wire_api]
     head = wire.add_extra(request_head(choice, prompt), choice.options.get("extra_body", {}))
     leading = [dumps(item) for item in head.pop(wire.history_key, [])]
@@ -94,6 +92,7 @@ class HistoryEncoder:
     """
 
     def __init__(self) -> None:
+        self.hasher = BodyHasher()
         self._last: _EncodedHistory | None = None
 
     def encode(self, choice: ModelChoice, history: Sequence[Entry]) -> list[bytes]:
@@ -104,6 +103,37 @@ class HistoryEncoder:
         for entry in history[len(last.entries) :]:
             last.add(entry)
         return last.arranged()
+
+
+class BodyHasher:
+    """Hashes the bodies of a series of requests, each from where it parts from the one before."""
+
+    def __init__(self) -> None:
+        self._last: list[bytes] = []
+        self._restart()
+
+    def _restart(self) -> None:
+        # These are the pieces with which the last two bodies began, and the hash and the size of
+        # them with a comma after each.
+        self._shared: list[bytes] = []
+        self._hash, self._size = hashlib.sha256(), 0
+
+    def measure(self, pieces: list[bytes]) -> tuple[str, int]:
+        """Returns the SHA-256 and the size of the pieces, joined by commas."""
+        end = len(self._shared)
+        if end >= len(pieces) or pieces[:end] != self._shared:
+            self._restart()
+            end = 0
+        start, most = end, min(len(pieces) - 1, len(self._last))
+        while end < most and pieces[end] == self._last[end]:
+            end += 1
+        self._last = pieces
+        self._shared += pieces[start:end]
+        self._hash.update(added := b",".join([*pieces[start:end], b""]))
+        self._size += len(added)
+        whole = self._hash.copy()
+        whole.update(rest := b",".join(pieces[end:]))
+        return whole.hexdigest(), self._size + len(rest)
 
 
 class _EncodedHistory:

@@ -96,6 +96,11 @@ class Launcher:
         self._channels: set[Channel] = set()
         self._closed = False
 
+    def start_trial(self, preference: SandboxBackend) -> None:
+        """Starts finding out which backend works, so that a first turn need not wait for that."""
+        if preference not in self._choices:
+            self._choices[preference] = asyncio.create_task(self._choose(preference))
+
     async def status(self, preference: SandboxBackend) -> SandboxStatus:
         return (await self._choice(preference))[1]
 
@@ -249,8 +254,7 @@ class Launcher:
         return await asyncio.shield(self._scratch)
 
     async def _choice(self, preference: SandboxBackend) -> Choice:
-        if preference not in self._choices:
-            self._choices[preference] = asyncio.create_task(self._choose(preference))
+        self.start_trial(preference)
         return await asyncio.shield(self._choices[preference])
 
     async def _choose(self, preference: SandboxBackend) -> Choice:

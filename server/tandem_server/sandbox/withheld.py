@@ -40,7 +40,7 @@ _NOT_TEXT = ("", " Permission denied", " Operation not permitted")
 _IN_REVISION = re.compile(r"(?!-)[^:]*:(?:\d:)?(.+)").fullmatch
 _SHOWS_TEXT = re.compile(r"(range-)?diff(-\w+)?|format-patch|grep|(ref)?log|show|whatchanged")
 # The letters that are left out take a value, which may hold an `a`.
-_AS_TEXT = re.compile(r"--text|-[^-efGILOSX]*a.*")
+_AS_TEXT = re.compile(r"--text|--binary|-[^-efGILOSX]*a.*")
 _DIFF_HEADER = re.compile(r'(?:---|\+\+\+) "?(?:[abciow]/)?(.*?)"?')
 
 
@@ -146,11 +146,8 @@ def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collecti
                     f"Nothing ran: {path} is hidden or denied, and so are its versions in git. "
                     "Go on without it."
                 )
-        if (option := _text_option(command)) and any(_attributes(withheld.globs, withheld.root)):
-            raise Forbidden(
-                f"Nothing ran: with {option}, git would show hidden or denied files. Run it "
-                "without that option."
-            )
+        if (remedy := _shows_binary(command)) and any(_attributes(withheld.globs, withheld.root)):
+            raise Forbidden(f"Nothing ran: git would show hidden or denied files. Run it {remedy}.")
         # Given paths, `git commit` removes every file in them that it cannot find.
         for before, word in pairwise(words[words.index("commit") :] if "commit" in words else ()):
             if re.fullmatch(r"-\w*m|--message", before) or "\0" in word or not word:
@@ -163,15 +160,18 @@ def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collecti
                 )
 
 
-def _text_option(command: Command) -> str | None:
-    """Returns the option, if any, with which this call of git shows binary files as text."""
+def _shows_binary(command: Command) -> str | None:
+    """If this call of git shows what binary files hold, returns how to run it instead."""
     words = [word.text for word in after_git_options(command.words[1:])]
     if words[:2] == ["stash", "show"]:
         del words[0]
     if not (words and _SHOWS_TEXT.fullmatch(words[0])):
         return None
-    pairs = pairwise(takewhile("--".__ne__, words))
-    return next((w for before, w in pairs if before != "-e" and _AS_TEXT.fullmatch(w)), None)
+    for before, word in pairwise(options := list(takewhile("--".__ne__, words))):
+        if before != "-e" and _AS_TEXT.fullmatch(word):
+            return f"without {word}"
+    is_binary = words[0] == "format-patch" and "--no-binary" not in options
+    return "with --no-binary" if is_binary else None
 
 
 def _printed_whole(words: list[str]) -> Iterator[str]:

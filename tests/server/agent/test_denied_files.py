@@ -227,9 +227,12 @@ async def test_git_cannot_be_told_to_treat_a_hidden_file_as_text(tandem, thread,
     git(project, "commit", "-m", "Remove")
     refused = ["git diff --text HEAD~ | grep LEA", "git -C . log -pa --word-diff"]
     refused += ["git grep -ah LEA HEAD~", "git show -a | tail -1"]
+    refused += ["git diff --binary HEAD~", "git format-patch --stdout HEAD~"]
     allowed = ["git log -Sname --all", "git branch -a", "git grep -e -a -- -a", "git diff -- -a"]
+    allowed += ["git format-patch --no-binary --stdout HEAD~"]
 
     told = await outputs(thread, model, calls(*map(shell, refused + allowed)))
 
-    assert "LEAK" not in "".join(told)
-    assert ["without that option" in each for each in told] == [True] * 4 + [False] * 4
+    assert "LEAK" not in "".join(told) and "GIT binary patch" not in "".join(told)
+    assert ["would show hidden" in each for each in told] == [True] * 6 + [False] * 5
+    assert "without -pa" in told[1] and "with --no-binary" in told[5] and "Remove" in told[-1]

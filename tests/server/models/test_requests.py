@@ -23,7 +23,7 @@ from tandem_server.core.conversation import (
     ToolCall,
     ToolResult,
 )
-from tandem_server.models.request import HistoryEncoder, encode_request
+from tandem_server.models.request import HistoryEncoder, encode_request, request_pieces
 
 PATHS = {wire: path for path, wire in WIRE_APIS.items()}
 PNG = Image(media_type="image/png", base64="UElDVFVSRQ==")
@@ -224,7 +224,8 @@ def test_an_encoder_that_is_reused_gives_the_same_bytes(history, other):
             choice = ModelChoice(provider="p", wire_api=wire, model="m", options=options)
             for each in (history, *growing, history, other + history, history + other, history):
                 prompt = Prompt("Hi.", [], each, "k")
-                assert encode_request(choice, prompt, encoder) == encode_request(choice, prompt)
+                pieces = request_pieces(choice, prompt, encoder)
+                assert b",".join(pieces) == encode_request(choice, prompt)
 
 
 @settings(

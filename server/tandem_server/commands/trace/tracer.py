@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tandem_protocol.items import CommandExecution, Item, Sender
 from tandem_sdk.display import counted, sender_label
-from tandem_server.agent.prompt import request_body, request_history, request_prompt
+from tandem_server.agent.prompt import body_pieces, request_history, request_prompt
 from tandem_server.commands.trace import calls
 from tandem_server.commands.trace.lookup import store_beside
 from tandem_server.commands.trace.phrases import note_of, short_line, spent
@@ -40,37 +40,6 @@ LINE_CHARS = 120
 DIFF_RECORDS = {r.FilesEdited, r.SnapshotTaken}
 
 
-class BodyHasher:
-    """Hashes the bodies of a series of requests, each from where it parts from the one before."""
-
-    def __init__(self) -> None:
-        self._last: list[bytes] = []
-        self._restart()
-
-    def _restart(self) -> None:
-        # These are the pieces with which the last two bodies began, and the hash and the size of
-        # them with a comma after each.
-        self._shared: list[bytes] = []
-        self._hash, self._size = hashlib.sha256(), 0
-
-    def measure(self, pieces: list[bytes]) -> tuple[str, int]:
-        """Returns the SHA-256 and the size of the pieces, joined by commas."""
-        end = len(self._shared)
-        if end >= len(pieces) or pieces[:end] != self._shared:
-            self._restart()
-            end = 0
-        start, most = end, min(len(pieces) - 1, len(self._last))
-        while end < most and pieces[end] == self._last[end]:
-            end += 1
-        self._last = pieces
-        self._shared += pieces[start:end]
-        self._hash.update(added := b",".join([*pieces[start:end], b""]))
-        self._size += len(added)
-        whole = self._hash.copy()
-        whole.update(rest := b",".join(pieces[end:]))
-        return whole.hexdigest(), self._size + len(rest)
-
-
 class Tracer:
     """Folds a ledger as the daemon does, and notes what happened at each record.
 
@@ -88,7 +57,7 @@ class Tracer:
         self._began: dict[str, int] = {}
         self._asked: dict[str, Call] = {}
         self._history: list[Entry] = []
-        self._encoder, self._hasher = HistoryEncoder(), BodyHasher()
+        self._encoder = HistoryEncoder()
         self._steps = 0
 
     def add(self, record: r.Record) -> None:
@@ -154,7 +123,7 @@ class Tracer:
             history = request_history(self.state, record)
             prompt = request_prompt(self.state, record, history)
             pieces = request_pieces(record.choice, prompt, self._encoder)
-            sha256, size = self._hasher.measure(pieces)
+            sha256, size = self._encoder.hasher.measure(pieces)
         unchanged = common_start(history, self._history)
         dropped, self._history = len(self._history) - unchanged, history
         return Seen(
@@ -354,7 +323,7 @@ def body_of(contents: Contents, number: int) -> bytes:
         raise NotFound(f"There is no step {number}: the thread has {len(asked)}.")
     at, record = asked[number - 1]
     with suppress(KeyError):  # The line with its turn or its prompt is damaged.
-        body = request_body(fold(contents.header, records[:at]), record)
+        body = b",".join(body_pieces(fold(contents.header, records[:at]), record, HistoryEncoder()))
         if hashlib.sha256(body).hexdigest() == record.sha256:
             return body
     raise StorageError(

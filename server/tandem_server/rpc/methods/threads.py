@@ -59,6 +59,8 @@ async def _start(caller: Caller, request: m.ThreadStart, thread_id: str) -> m.Op
     setup = await asyncio.to_thread(
         load_setup, daemon.home, fold(header, ()), principal, caller.env
     )
+    if setup.authority.sandboxed:
+        daemon.services.launcher.start_trial(setup.config.sandbox_backend)
     settings = await _settings(caller, setup)
     await daemon.threads.create(header, ephemeral=bool(request.ephemeral))
     async with daemon.threads.using(thread_id) as thread:

@@ -14,7 +14,7 @@ from support.ledgers import rich_thread
 from support.prompts import asks_for_summary
 from tandem_protocol.methods import turns
 from tandem_sdk.testing import call, overflow, patch, shell, text
-from tandem_server.commands.trace.tracer import BodyHasher
+from tandem_server.models.request import BodyHasher
 
 FORMAT_1 = Path(__file__).parents[2] / "ledger/ledger-format-1.jsonl"
 RECORDED = Path(__file__).parents[4] / "examples/shipping.jsonl"
