@@ -84,20 +84,23 @@ def find_repository(folder: Path) -> Repository | None:
 
 def common_dir_of(git_dir: Path) -> Path:
     """Returns the folder whose config and hooks git uses for a git folder, which may be itself."""
-    try:
-        text = read_regular(git_dir / "commondir", 1 << 20)
-    except (OSError, ValueError):
-        text = b""
-    # To git, spaces are part of the name, and a NUL ends it.
-    return resolve(git_dir, os.fsdecode(text.rstrip(b"\r\n").partition(b"\0")[0]))
+    return resolve(git_dir, _read_path(git_dir / "commondir"))
 
 
 def git_dir_of(root: Path) -> Path:
     """Returns where a folder's `.git` leads, as a link or a `gitdir:` file. It need not exist."""
     git_dir = resolve(root, ".git")
-    if (text := read_small(git_dir)).startswith("gitdir:"):
-        return resolve(root, text.removeprefix("gitdir:").strip())
+    if (text := _read_path(git_dir)).startswith("gitdir: "):
+        return resolve(root, text.removeprefix("gitdir: "))
     return git_dir
+
+
+def _read_path(file: Path) -> str:
+    """Reads a file that holds a path. To git, spaces are part of the name, and a NUL ends it."""
+    try:
+        return os.fsdecode(read_regular(file, 1 << 20).rstrip(b"\r\n").partition(b"\0")[0])
+    except (OSError, ValueError):
+        return ""
 
 
 def config_values(config: Path, key: str) -> list[str]:

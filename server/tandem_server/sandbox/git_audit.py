@@ -9,14 +9,14 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from tandem_server.core.errors import StorageError
 from tandem_server.core.files import replace_file
-from tandem_server.core.repository import Repository, common_dir_of, read_small
+from tandem_server.core.repository import Repository, common_dir_of, git_dir_of, read_small
 from tandem_server.sandbox.guard import Guard
-from tandem_server.sandbox.protected import submodule_names
+from tandem_server.sandbox.protected import submodule_folders, submodule_names
+from tandem_server.sandbox.watch import Watch
 from tandem_server.workspace.git import TIMEOUT_S, GitError, git_command
 
 # Git would go on tidying after the command, whose processes all end with it.
@@ -50,17 +50,22 @@ class GitAudit:
         said = []
         try:
             for find in (self._new_links, self._broken_heads, self._new_folders, self._new_steps):
-                if paths := find():
-                    kept = self._guard.displace(paths)
-                    said.append(f"Tandem moved {', '.join(map(str, paths[:10]))} to {kept}.")
+                said += self._displace(find())
             said += self._repair()
-            if nested := sorted(self._nested_repositories() - self._nested):
+            if nested := self._new_in_index():
                 self._git("update-index", "--force-remove", "--", *nested)
                 said.append(f"Tandem took the repository {', '.join(nested)} out of the index.")
-        except (OSError, StorageError, subprocess.SubprocessError) as error:
+            # Writing a submodule's index could run a filter that its config names.
+            said += self._displace(sorted(self._nested_repositories() - self._nested))
+        except (OSError, GitError, StorageError, subprocess.SubprocessError) as error:
             said.append(f"Git's data could not be checked, so look before you use git: {error}.")
         why = "A sandboxed command may not leave anything that makes git run a program later."
         return " ".join([*said, why]) if said else None
+
+    def _displace(self, paths: list[Path]) -> list[str]:
+        if not paths:
+            return []
+        return [f"Tandem moved {', '.join(map(str, paths[:10]))} to {self._guard.displace(paths)}."]
 
     def _new_links(self) -> list[Path]:
         return sorted(set(self._repository.links(_UNSEARCHED)) - self._links)
@@ -113,22 +118,26 @@ class GitAudit:
                 said.append(f"Tandem made {folder} again.")
         return said
 
-    def _nested_repositories(self) -> set[str]:
-        """Returns the index's repositories that are no submodule of ours.
+    def _nested_repositories(self) -> set[Path]:
+        """Returns the `.git` of each repository that an index lists and that is no submodule.
 
         `git status` enters each, and runs what its config names.
         """
-        with suppress(GitError, subprocess.CalledProcessError):
-            names = submodule_names(self._git("ls-files", "--stage", "-z"))
-            links = {name: self._repository.root / name / ".git" for name in names}
-            known = self._repository.submodule_links() if links else []
-            return {n for n, link in links.items() if os.path.lexists(link) and link not in known}
-        return set()
+        folders = submodule_folders(self._repository, Watch())
+        if not (links := {link for each in folders if os.path.lexists(link := each / ".git")}):
+            return set()
+        own, known = set(self._repository.git_dirs()), self._repository.submodule_links()
+        return links - {link for link in known if git_dir_of(link.parent) in own}
 
-    def _git(self, *words: str) -> bytes:
+    def _new_in_index(self) -> list[str]:
+        new, root = self._nested_repositories() - self._nested, self._repository.root
+        names = submodule_names(self._repository) if new else []
+        return [name for name in names if root / name / ".git" in new]
+
+    def _git(self, *words: str) -> None:
         place = [f"--git-dir={self._repository.git_dir}", "--work-tree=."]
         argv, env = git_command(self._repository.root, [*place, *words])
-        return subprocess.run(
+        subprocess.run(
             argv,
             # Writing the index can run a filter that the person's own config names.
             env=env | {"GIT_CONFIG_GLOBAL": os.devnull},
@@ -136,4 +145,4 @@ class GitAudit:
             capture_output=True,
             timeout=TIMEOUT_S,
             check=True,
-        ).stdout
+        )

@@ -348,6 +348,8 @@ class Processes:
         key = (backend, _powers(authority), hides, tools_in_tmp(launch.env), launch.owner)
         if authority.git or launch.staged:  # Each such command has a sandbox to itself.
             key = (*key[:-1], str(next(self._ids)))
+        if (sandbox := self._sandboxes.get(key)) and await sandbox.watch.names_changed():
+            sandbox.channel.retire()
         if sandbox := self._reuse(key, secrets):
             return sandbox
         temp = await self.temp_for(authority)

@@ -12,7 +12,7 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import tandem_protocol
@@ -28,6 +28,7 @@ from tandem_server.core.repository import (
 )
 from tandem_server.sandbox.git_config import is_harmless_change, is_initial
 from tandem_server.sandbox.program import runtime
+from tandem_server.sandbox.watch import Watch
 from tandem_server.workspace.git import GitError, git_query
 
 # These are all the hooks that githooks(5) names.
@@ -145,27 +146,30 @@ def _hooks(folder: Path, repository: Repository) -> Iterator[Path]:
         yield from [Path(entry) for entry in entries if entry.is_symlink()]
 
 
-def submodule_names(stages: bytes) -> list[str]:
-    """Returns the submodules in the output of `git ls-files --stage -z`."""
-    return list(map(os.fsdecode, re.findall(rb"(?:\A|\0)160000 [^\t]*\t([^\0]*)", stages)))
-
-
-def submodule_folders(repository: Repository) -> Iterator[Path]:
+def submodule_folders(repository: Repository, watch: Watch) -> Iterator[Path]:
     """Yields the folders that `git status` would enter if they held a repository. It blocks.
 
     They come from the index, since a command can change `.gitmodules`.
     """
+    root = repository.root
+    for name in watch.names_in(repository.git_dir / "index", partial(submodule_names, repository)):
+        if root in (folder := root / name).parents and ".." not in folder.parts:
+            yield folder
+            if os.path.lexists(folder / ".git") and resolve(folder, "") == folder:
+                inner = find_repository(folder)
+                yield from submodule_folders(inner, watch) if inner and inner.root == folder else ()
+
+
+def submodule_names(repository: Repository) -> list[str]:
+    """Returns the submodules that the repository's own index lists. It blocks."""
     root, git_dir = repository.root, repository.git_dir
     with suppress(OSError, GitError):
         indexes = (git_dir / "index", *git_dir.glob("sharedindex.*"))
         if any(_GITLINK in read_regular(each, each.stat().st_size) for each in indexes):
             stages = git_query(root, "ls-files", "--stage", "-z", GIT_DIR=str(git_dir))
-            for folder in dict.fromkeys(root / name for name in submodule_names(stages)):
-                if root in folder.parents and ".." not in folder.parts:
-                    yield folder
-                    inner = find_repository(folder) if resolve(folder, "") == folder else None
-                    if inner and inner.root == folder:
-                        yield from submodule_folders(inner)
+            names = re.findall(rb"(?:\A|\0)160000 [^\t]*\t([^\0]*)", stages)
+            return list(dict.fromkeys(map(os.fsdecode, names)))
+    return []
 
 
 def fingerprint(workspace: Path) -> Mapping[Path, object]:

@@ -22,9 +22,7 @@ from tandem_server.sandbox.masks import Substitute, substitutes
 from tandem_server.sandbox.program import runtime
 from tandem_server.sandbox.protected import git_programs, installed_code, submodule_folders
 from tandem_server.sandbox.scratch import Folders
-from tandem_server.sandbox.watch import (
-    Watch,
-)
+from tandem_server.sandbox.watch import Watch
 
 TMP = Path("/tmp")
 # Other agents' rules and hooks restrict a turn only as long as they stay as they are.
@@ -204,7 +202,7 @@ def build_view(
             present([repository.common_dir / "modules", repository.root / ".gitmodules"])
             readable += data
             read_only += data + present(repository.submodule_links())
-            submodules += submodule_folders(repository) if writable else ()
+            submodules += submodule_folders(repository, watch) if writable else ()
         # These keep their git data in their own folder.
         embedded = [folder for folder in submodules if (folder / ".git").is_dir()]
         for folder in submodules:
@@ -212,7 +210,8 @@ def build_view(
                 protected.append(link)
             # A mount needs no check after each command, but git could not remove its folder.
             if not authority.git and resolve(folder, "") == folder:
-                read_only += present([folder if _is_empty(folder) else link])
+                is_unused = _is_empty(folder) and folder not in writable
+                read_only += present([folder if is_unused else link])
         if authority.git:
             data = _git_data(workspace)
             writable += data

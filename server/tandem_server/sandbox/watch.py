@@ -1,13 +1,15 @@
 """Tells when the paths that a sandbox was made from have changed, so that it no longer fits."""
 
+import asyncio
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 Identity = tuple[int, int, int] | None
+NameReader = Callable[[], list[str]]
 # Past this many names, listing their folder is quicker than asking for each.
 _LISTED_FROM = 20
 
@@ -26,6 +28,8 @@ class Watch:
         # The contents of `_covered` files do not matter. `_missing` holds absent names, by folder.
         self._covered: set[str] = set()
         self._missing: dict[str, set[str]] = {}
+        # For each file, this has what it was, how names are read from it, and those names.
+        self._read: dict[str, tuple[Identity, NameReader, list[str]]] = {}
 
     def exists(self, path: Path) -> bool:
         """Returns True if the path exists, and watches it from now on."""
@@ -64,6 +68,19 @@ class Watch:
             else:
                 self._missing.setdefault(folder, set()).add(leaf)
         return found
+
+    def names_in(self, path: Path, read: NameReader) -> list[str]:
+        """Returns the names that a file lists, and watches those, but not the rest of the file."""
+        self._read[str(path)] = _identity(str(path)), read, (names := read())
+        return names
+
+    async def names_changed(self) -> bool:
+        for path, (seen, read, names) in self._read.items():
+            if (now := _identity(path)) != seen:
+                if await asyncio.to_thread(read) != names:
+                    return True
+                self._read[path] = now, read, names
+        return False
 
     def note_entries(self, folders: Iterable[Path]) -> None:
         self._listed |= {name: _modified(name) for name in map(str, folders)}

@@ -259,3 +259,53 @@ async def test_no_repository_can_be_planted_in_a_submodule_that_is_not_checked_o
 
     assert [name for name in names if (main / name / ".git").exists()] == []
     assert "vendor/empty" in git(main, "ls-files")
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "landlock"])
+@pytest.mark.parametrize("top", [".", "used"])
+async def test_a_submodule_that_is_added_later_is_protected_too(
+    kind, top, open_shell, tmp_path, git, make_repository
+):
+    shell = await open_shell(kind)
+    main = make_repository(shell.workspace)
+    git(main, "submodule", "add", make_repository(tmp_path / "library"), "used")
+    listed = f"cd {top} && git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"
+    plant = "git init -q $n && git -C $n config core.fsmonitor 'touch ~/ran'"
+
+    await shell.ok(f"n={top}/early; {plant}")
+    await shell.ok(f"{listed}early", git=True)
+    await shell.ok(f"{listed}late", git=True)
+    await shell.ok(f"n={top}/late; {plant}")
+
+    git(main, "status")
+    assert not (tmp_path / "user/ran").exists() and "late" in git(main / top, "ls-files")
+
+
+@pytest.mark.parametrize("link", ["", "gitdir: ../.git/modules/used "])
+async def test_a_removed_submodule_cannot_come_back_with_other_git_data(
+    link, bubblewrap, tmp_path, git, make_repository
+):
+    main = make_repository(bubblewrap.workspace)
+    git(main, "submodule", "add", make_repository(tmp_path / "library"), "used")
+    git(main, "rm", "--cached", "used")
+    (main / "used/.git").unlink()
+    plant = f"echo '{link}' > used/.git" if link else "git init -q used"
+
+    await bubblewrap.ok(plant)
+    add = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),used"
+    await bubblewrap.ok(add, git=True)
+
+    assert "used" not in git(main, "ls-files")
+
+
+async def test_only_a_change_of_submodules_in_the_index_ends_a_sandbox(
+    bubblewrap, git, make_repository
+):
+    main = make_repository(bubblewrap.workspace)
+    (main / "empty").mkdir()
+    commit = git(main, "rev-parse", "HEAD").strip()
+    git(main, "update-index", "--add", "--cacheinfo", f"160000,{commit},empty")
+    await bubblewrap.ok("touch /dev/shm/same new")
+    git(main, "add", "new")
+    await bubblewrap.ok("test -e /dev/shm/same")
+    await bubblewrap.ok("touch own", workspace=main / "empty")
