@@ -85,12 +85,13 @@ class View(Struct, frozen=True):
         It blocks. A new `.tandem` is not among them, since nothing in it loads until a person
         approves it. A git config is, since a mount on it is gone once git replaces it from outside.
         """
+        read_only = set(self.read_only)
         return tuple(
             path
             for path in self.protected
             if path.name != ".tandem"
             if path.name == "config" or path.is_symlink() or not path.exists()
-            if not within(path.parent, self.read_only)
+            if read_only.isdisjoint(path.parents)
         )
 
     @property
@@ -240,7 +241,7 @@ def build_view(
         if authority.workspace_only
         else substitutes(authority, boundaries, folders.copies, watch)
     )
-    protected = [path for path in dict.fromkeys(protected) if within(path, writable)]
+    inside = {path: None for path in protected if within(path, writable)}
     skills = not authority.workspace_only and watch.exists(boundaries.skills)
     return View(
         network=authority.network,
@@ -257,7 +258,7 @@ def build_view(
         mask=folders.mask,
         locked=folders.locked,
         substitutes=tuple(each for each in mixed if not within(each.path, hidden)),
-        protected=unhidden(p for p in protected if not within(p.parent, protected)),
+        protected=unhidden(path for path in inside if inside.keys().isdisjoint(path.parents)),
         put_back=tuple(put_back),
     )
 
