@@ -185,7 +185,7 @@ def fingerprint(workspace: Path) -> Mapping[Path, object]:
 def changed(before: Mapping[Path, object], after: Mapping[Path, object]) -> list[Path]:
     """Returns the paths that were added, altered or removed between two fingerprints."""
     # After `git init` in a subfolder, the outer repository's files are merely no longer described.
-    paths = {*after, *(path for path in before if _differ(before[path], _mark(path)))}
+    paths = {*after, *(p for p in before.keys() - after.keys() if _differ(before[p], _mark(p)))}
     return sorted(path for path in paths if _differ(before.get(path), after.get(path)))
 
 
