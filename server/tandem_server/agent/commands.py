@@ -111,7 +111,8 @@ def _withhold(turn: Turn, workspace: Workspace, launch: Launch, temp: Path) -> L
         files.refresh()
     withheld = Withheld(globs, root, files.lines)
     hidden = setup.workspace.boundaries.hidden if launch.authority.sandboxed else ()
-    check_git_commands(launch.command, str(launch.cwd), withheld, hidden)
+    home = workspace.boundaries.homes[0]
+    check_git_commands(launch.command, str(launch.cwd), home, withheld, hidden)
     if setting := git_setting(withheld, workspace, temp, env.get("XDG_CONFIG_HOME", "")):
         settings = f"{env.get('GIT_CONFIG_PARAMETERS', '')} {setting}".strip()
         env = {**env, "GIT_CONFIG_PARAMETERS": settings}

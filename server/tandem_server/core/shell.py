@@ -1,12 +1,14 @@
 """Lists every command that a command line may run, also through wrappers such as `sudo`."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 from msgspec.structs import replace
 
+from tandem_server.core.command_kinds import after_git_options
 from tandem_server.core.shell_parser import (
     ANYTHING,
     EXPANSION,
@@ -58,6 +60,8 @@ _EVALUATE_NAMES |= {"export", "readonly", "mapfile", "readarray", "getopts"}
 _REDIRECT = re.compile(
     r"""(?<![<>])(<>?|>[>|]?)(?=[ \t]*(?:(["'])([^\s"'][^\n"']*)\2|["']?([^\s"'<>|&;()]+)))"""
 )
+# After one of these, a line may be back in a folder that it had left.
+_MAY_RETURN = re.compile(r"""[("']\s*cd\b|\bcd -(?![\w-])|\bpopd\b""")
 
 Words = tuple[Word, ...]
 Inner = Iterator[Command | str]
@@ -65,8 +69,34 @@ Inner = Iterator[Command | str]
 MAX_CHARS = 65_536
 MAX_DEPTH = 16
 MAX_COMMANDS = 1000
+MAX_FOLDERS = 8
 # In an invalid script, the parser's time grows with the square of the pipes and parentheses.
 MAX_OPENERS = 2000
+
+
+def with_folders(line: str, cwd: str, home: str) -> Iterator[tuple[Command, str]]:
+    """Yields each command with each folder that it may work in, after `cd` and git's `-C`.
+
+    It blocks. A folder that does not exist yet counts along with the one before it.
+    """
+
+    def enter(folders: list[str], name: str, may_stay: bool = False) -> list[str]:
+        name = re.sub(r"^~(?=/|$)", lambda _: home, name)
+        paths = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
+        found = [os.path.realpath(path) for path in paths if os.path.isdir(path)]
+        if may_stay or len(found) < len(paths):
+            found += [*folders, *(path for path in paths if not os.path.isdir(path))]
+        return list(dict.fromkeys(found))[:MAX_FOLDERS]
+
+    folders, may_return = [os.path.realpath(cwd)], bool(_MAY_RETURN.search(line))
+    for command in filter(lambda each: each.words, commands_in(line)):
+        program, args, own = command.words[0].as_program().text, command.words[1:], folders
+        if program in ("cd", "pushd") and args:
+            folders = enter(folders, args[-1].text, may_return)
+        elif program == "git":
+            for option, value in pairwise(args[: len(args) - len(after_git_options(args))]):
+                own = enter(own, value.text) if option.text == "-C" else own
+        yield from ((command, folder) for folder in own)
 
 
 def inner_commands(command: Command) -> Inner:

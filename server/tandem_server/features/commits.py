@@ -6,7 +6,7 @@ The model sees only masks, so it takes a file with such a value for a harmless t
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import pairwise
@@ -22,7 +22,7 @@ from tandem_server.core.check_commands import only_tidies
 from tandem_server.core.command_kinds import after_git_options, harmless_with
 from tandem_server.core.secret_files import mentioned_files
 from tandem_server.core.secrets import mask_for
-from tandem_server.core.shell import commands_in, inner_commands
+from tandem_server.core.shell import commands_in, inner_commands, with_folders
 from tandem_server.core.shell_parser import EXPANSION, Command, split_script
 from tandem_server.threads.feature import Feature
 from tandem_server.threads.live import LiveThread
@@ -31,7 +31,6 @@ from tandem_server.workspace.masks import added_secrets
 from tandem_server.workspace.uncommitted import additions, head_or_empty_tree, work_tree
 
 MAX_DIFF_BYTES = 64 << 20
-MAX_FOLDERS = 8
 # The others commit what is staged when they are told to continue.
 _COMMITS = {"commit", "commit-tree", "am", "cherry-pick", "merge", "rebase", "revert"}
 _SENDS = {"push", "send-email", "send-pack"}
@@ -40,8 +39,6 @@ _STAGES = {"add", "stage", "update-index"}
 _BRINGS = {"checkout", "cherry-pick", "merge", "rebase", "reset", "switch"}
 _ADD_NO_TEXT = {"chmod", "export", "mkdir", "rm", "set", "sleep", "touch"}
 _EXCLUDES = re.compile(r":(?:[!^]|\(exclude\))(.+)").fullmatch
-# After one of these, a line may be back in a folder that it had left.
-_MAY_RETURN = re.compile(r"""[("']\s*cd\b|\bcd -(?![\w-])|\bpopd\b""").search
 _MAY_MATTER = re.compile(r"\b(git|gh)\b").search
 _ALL = r"-[a-ln-z]*a.*|--all"
 _TAKES_MESSAGE = re.compile(r"-\w*[mF]|--message|--file").fullmatch
@@ -96,32 +93,15 @@ def _names(pathspec: str, folder: str, path: str) -> bool:
     return f"{path}/".startswith(f"{full}/") or fnmatchcase(f"{path}/", f"{full}/*")
 
 
-def _git_calls(
-    commands: Sequence[Command], cwd: str, home: str = "~", may_return: bool = False
-) -> Iterator[GitCall]:
-    """Yields the calls of git. If the folder of one cannot be told, it is the last known one.
-
-    With `may_return`, a call is yielded for each folder that the line has been in.
-    """
-
-    def entered(folder: str, name: str) -> str:
-        path = Path(folder, re.sub(r"^~(?=/|$)", lambda _: home, name))
-        return os.path.realpath(path) if os.path.isdir(path) else folder
-
-    folders = [cwd]
-    for command in filter(lambda each: each.words, commands):
-        program, args = command.words[0].as_program().text, command.words[1:]
-        words = [word.text for word in args]
-        if program in ("cd", "pushd") and words:
-            new = [entered(each, words[-1]) for each in folders]
-            folders = list(dict.fromkeys([*folders, *new]))[:MAX_FOLDERS] if may_return else new
-        elif program == "gh" and (words[:2] == ["pr", "create"] or "--push" in words):
-            yield from (GitCall(folder, "push", []) for folder in folders)
-        elif program == "git" and (rest := [word.text for word in after_git_options(args)]):
-            for folder in folders:
-                for option, value in pairwise(words[: -len(rest)]):
-                    folder = entered(folder, value) if option == "-C" else folder
-                yield GitCall(folder, rest[0], rest[1:])
+def _git_call(command: Command, folder: str) -> GitCall | None:
+    """Returns the call of git that a command makes, if it makes one."""
+    if not command.words:
+        return None
+    program, args = command.words[0].as_program().text, command.words[1:]
+    words = [word.text for word in (after_git_options(args) if program == "git" else args)]
+    if program == "gh" and (words[:2] == ["pr", "create"] or "--push" in words):
+        return GitCall(folder, "push", [])
+    return GitCall(folder, words[0], words[1:]) if program == "git" and words else None
 
 
 class TurnCommits(TurnPart):
@@ -162,9 +142,9 @@ class TurnCommits(TurnPart):
         An unchecked commit stays on this machine, and its push is checked. So a line may write
         files and then commit, unless it plainly handles secrets, but may not push as well.
         """
-        secrets, commands = self._turn.workspace.secrets, commands_in(line)
-        home = self._turn.workspace.boundaries.homes[0]
-        calls = list(_git_calls(commands, os.path.realpath(cwd), home, bool(_MAY_RETURN(line))))
+        secrets, home = self._turn.workspace.secrets, self._turn.workspace.boundaries.homes[0]
+        found = (_git_call(*each) for each in with_folders(line, cwd, home))
+        calls = [call for call in found if call and os.path.isdir(call.folder)]
         used = {each.subcommand for each in calls}
         if not used & (_COMMITS | _SENDS):
             return [], None
@@ -249,12 +229,12 @@ class TurnCommits(TurnPart):
 def _writes_before_commit(line: str) -> bool:
     """Tells whether a line may put new text in a file ahead of its last commit."""
 
-    def subcommands(command: Command) -> set[str]:
-        return {each.subcommand for each in _git_calls([command], "/")}
+    def subcommand(command: Command) -> str | None:
+        return call.subcommand if (call := _git_call(command, "/")) else None
 
     def may_write(command: Command) -> bool:
-        if used := subcommands(command):
-            return bool(used & {"apply", "stash"})
+        if used := subcommand(command):
+            return used in ("apply", "stash")
         if command.opaque or not command.words:
             return True
         # What a wrapper runs is listed too.
@@ -262,7 +242,7 @@ def _writes_before_commit(line: str) -> bool:
         return not (is_inert or harmless_with(command) or only_tidies(command))
 
     own = split_script(line)[0]
-    last = max((at for at, each in enumerate(own) if "commit" in subcommands(each)), default=None)
+    last = max((at for at, each in enumerate(own) if subcommand(each) == "commit"), default=None)
     later = set() if last is None else set(own[last:]) - set(own[:last])
     return any(may_write(each) for each in commands_in(line) if each not in later)
 

@@ -20,7 +20,7 @@ from tandem_server.core.command_kinds import after_git_options
 from tandem_server.core.errors import Forbidden, TandemError
 from tandem_server.core.globs import Glob, escape
 from tandem_server.core.repository import config_values, find_repository, read_small
-from tandem_server.core.shell import commands_in
+from tandem_server.core.shell import with_folders
 from tandem_server.core.shell_parser import Command
 from tandem_server.sandbox.streams import without_controls
 from tandem_server.workspace.paths import Workspace
@@ -130,16 +130,14 @@ class LineFilter:
         return os.access(path, os.F_OK) and os.path.isfile(path) and self._withheld.covers(path, "")
 
 
-def check_git_commands(line: str, cwd: str, withheld: Withheld, hidden: Collection[Path]) -> None:
+def check_git_commands(
+    line: str, cwd: str, home: str, withheld: Withheld, hidden: Collection[Path]
+) -> None:
     """Raises Forbidden if git would print a withheld file, or commit a hidden folder's removal."""
-    folders = [cwd]
-    for command in commands_in(line) if "git" in line else ():
-        program, *words = [word.text for word in command.words] or [""]
-        if program == "cd" and words:
-            folders.append(os.path.join(folders[-1], words[-1]))
+    for command, here in with_folders(line, cwd, home) if "git" in line else ():
+        program, *words = [word.text for word in command.words]
         if os.path.basename(program) != "git":
             continue
-        here = os.path.join(folders[-1], *(b for a, b in pairwise(words[:2]) if a == "-C"))
         for path in _printed_whole(words):
             if withheld.covers(path, cwd) or withheld.covers(path, here):
                 raise Forbidden(

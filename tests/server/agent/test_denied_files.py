@@ -236,3 +236,21 @@ async def test_git_cannot_be_told_to_treat_a_hidden_file_as_text(tandem, thread,
     assert "LEAK" not in "".join(told) and "GIT binary patch" not in "".join(told)
     assert ["would show hidden" in each for each in told] == [True] * 6 + [False] * 5
     assert "without -pa" in told[1] and "with --no-binary" in told[5] and "Remove" in told[-1]
+
+
+async def test_git_is_followed_to_the_folder_of_a_hidden_file(tandem, thread, model, project):
+    tandem.configure('hidden_paths = ["data/old.dump"]')
+    write(project / "data/old.dump", "LEAK\n")
+    write(project / "data/kept", "")
+    write(project / "web/kept", "")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "Add")
+    git(project, "rm", "data/old.dump")
+    starts = ["cd data; git", "pushd data; git", "git --no-pager -C data", "git -C web -C ../data"]
+    starts += ["(cd web); cd data; git", "cd ~/../project/data; git"]
+    lines = [f"{start} show HEAD:./old.dump" for start in starts]
+    lines += ["mkdir new; cd new; git show HEAD:../data/old.dump"]
+
+    told = await outputs(thread, model, calls(*map(shell, lines)))
+
+    assert ["so are its versions in git" in each for each in told] == [True] * len(lines)
