@@ -10,7 +10,8 @@ from tandem_server.agent.instructions import find_instructions
 from tandem_server.agent.turn import Turn
 from tandem_server.core.authority import Authority
 from tandem_server.ledger import records as r
-from tandem_server.ledger.history import WORKSPACE_KEY, context_of
+from tandem_server.ledger.history import context_of
+from tandem_server.ledger.model_fold import WORKSPACE_KEY
 from tandem_server.sandbox.program import has_old_bash
 from tandem_server.sandbox.view import foreign_folders, foreign_warning
 from tandem_server.workspace.overview import overview

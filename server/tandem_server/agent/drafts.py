@@ -9,8 +9,8 @@ from tandem_protocol import items
 from tandem_server.agent.turn import Turn
 from tandem_server.core.conversation import Part, ToolCall, new_id
 from tandem_server.ledger import records as r
-from tandem_server.ledger.history import messages_of
 from tandem_server.ledger.ledger import now_ms
+from tandem_server.ledger.model_fold import messages_of
 
 
 class StreamedItem(Struct):

@@ -32,14 +32,8 @@ from tandem_server.core.tables import merge
 from tandem_server.core.text import marked, unmarked
 from tandem_server.ledger import records as r
 from tandem_server.ledger.evidence import evidence_of
-from tandem_server.ledger.history import (
-    add_message,
-    apply_model,
-    close_step,
-    remembered_turns,
-    strip,
-    take_unseen,
-)
+from tandem_server.ledger.history import remembered_turns
+from tandem_server.ledger.model_fold import add_message, apply_model, close_step, strip, take_unseen
 from tandem_server.ledger.state import ThreadState, message_key
 from tandem_server.ledger.turn_state import TurnState
 
