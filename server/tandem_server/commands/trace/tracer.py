@@ -28,7 +28,6 @@ from tandem_server.core.errors import NotFound, StorageError
 from tandem_server.ledger import records as r
 from tandem_server.ledger.fold import apply, fold
 from tandem_server.ledger.ledger import Contents
-from tandem_server.ledger.turn_end import CRASHED
 from tandem_server.models.request import HistoryEncoder, request_pieces
 from tandem_server.workspace.checkpoints.changes import turn_changes, turn_diff
 from tandem_server.workspace.checkpoints.store import Store
@@ -227,9 +226,10 @@ class Tracer:
     def _end(self, turn: TurnTrace, record: r.TurnEnded) -> None:
         turn.status, turn.duration_ms = record.status, record.at - turn.at
         turn.error = record.error.message if record.error else None
+        state = self.state.turns[turn.id]
         if turn.steps:
-            turn.steps[-1].next = f"stopped: {_why_stopped(turn)}"
-        files = self.state.turns[turn.id].files
+            turn.steps[-1].next = f"stopped: {_why_stopped(turn, state.view.crashed)}"
+        files = state.files
         if not (files.edits or files.before):
             turn.diff = ""
         elif self.store:
@@ -262,14 +262,13 @@ def _why_continued(step: Step, since: list[Note], following: r.ModelRequested) -
     return f"the model answered, but had a message to read ({'; '.join(unread)})"
 
 
-def _why_stopped(turn: TurnTrace) -> str:
+def _why_stopped(turn: TurnTrace, crashed: bool) -> str:
     if turn.status == "failed":
         return f"the turn failed. {turn.error or ''}".strip()
     if turn.status == "interrupted":
         approvals = (call.gates[2] for call in turn.steps[-1].calls)
         if any(each.by and each.reason.startswith("cancel") for each in approvals):
             return "a person answered an approval by stopping the turn"
-        crashed = any(note.title.startswith(CRASHED) for note in turn.notes)
         return "the daemon died" if crashed else "the turn was interrupted"
     if turn.steps[-1].purpose == "summary":
         return "the summary replaced the history"
