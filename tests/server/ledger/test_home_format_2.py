@@ -17,6 +17,7 @@ from tandem_protocol.methods.turns import TurnRedo, TurnUndo
 from tandem_server.commands.trace.tracer import trace_of
 from tandem_server.features.web.feature import search_body
 from tandem_server.ledger import records as r
+from tandem_server.ledger.fold import fold
 from tandem_server.ledger.ledger import read_ledger
 from tandem_server.models.keys import Keys
 
@@ -26,6 +27,8 @@ FILES = {name: "".join(lines).encode() for name, lines in STORED["text"].items()
 FILES |= {name: bytes.fromhex(data) for name, data in STORED["objects"].items()}
 USAGE_RECORDS = Path(__file__).with_name("usage-records-2.jsonl").read_bytes()
 STAGED_EDITS = Path(__file__).with_name("staged-edits-2.jsonl").read_bytes()
+# This ledger was written later, and is kept without its prompts.
+OPTIONAL_FIELDS = Path(__file__).with_name("optional-fields-2.jsonl")
 LEDGERS = [name for name in FILES if name.startswith("threads/")]
 
 
@@ -111,6 +114,15 @@ async def test_its_bridge_and_its_key_are_read(tandem):
     assert (key.key, key.origin) == ("fixture-key", "http://127.0.0.1:46039")
 
 
-def test_stored_records_of_usage_lose_no_field():
-    for line in USAGE_RECORDS.splitlines():
+def test_later_records_lose_no_field():
+    for line in (USAGE_RECORDS + OPTIONAL_FIELDS.read_bytes()).splitlines():
         assert holds(json.loads(r.encode(r.decode(line))), json.loads(line) | {"crc": ANY})
+
+
+def test_added_folders_refusals_and_crashes_are_read():
+    contents = read_ledger(OPTIONAL_FIELDS)
+    (turn,) = fold(contents.header, [e for e in contents.records if e.type != "warned"]).history
+
+    assert turn.view.crashed and turn.view.refused_unasked
+    assert turn.view.items[2].reason.endswith("approval_policy is never.")
+    assert [each.before.root for each in turn.spans[0].by_folder()] == ["/srv/app", "/srv/lib"]
