@@ -49,7 +49,7 @@ async def find_thread(client: Client, wanted: str) -> str:
     if key and key.isprintable():
         with suppress(RpcError):
             return (await client.call(ThreadRead(thread_id=key))).thread.id
-    # A daemon that is still running an older release ignores the filter.
+    # The daemon ignores the filter for an agent's token, and so does an older release.
     found = [
         thread
         async for thread in threads(id_or_name=key)

@@ -2,9 +2,9 @@
 
 import json
 
+from tandem_protocol.methods.threads import ThreadNameSet
 from tandem_sdk import lookup
 from tandem_sdk.testing.model import http_error, patch, shell, text
-from tandem_server.ledger import records as r
 
 
 async def test_threads_are_listed_found_and_managed(run, tandem, human, model, thread, monkeypatch):
@@ -28,9 +28,7 @@ async def test_threads_are_listed_found_and_managed(run, tandem, human, model, t
     await run("threads", "name", thread.id[:-4].upper(), " Zoo ")
     copy = (await run("threads", "fork", "zoo", "--turn", first.id, "--name", "Cub")).stdout.strip()
     assert "Cub" in (await run("threads")).stdout
-    await tandem.kill()
-    with tandem.home.ledger(copy).open("ab") as ledger:  # Older homes may repeat a name.
-        ledger.write(r.encode(r.Named(seq=1000, at=1, name="ZOO")))
+    await human.call(ThreadNameSet(thread_id=copy, name="ZOO"))  # Other clients may repeat a name.
     await run("threads", "name", copy, "ZOO")
     assert (await run("threads", "turns", copy)).stdout.split()[1:3] == ["completed", "What"]
     assert "Thanks" not in (await run("threads", "turns", copy)).stdout

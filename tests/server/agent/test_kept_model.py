@@ -85,7 +85,7 @@ async def test_a_new_key_does_not_move_a_thread_whose_provider_was_detected(tand
 
 @pytest.fixture
 async def script(tandem, model):
-    """A token's client, on a daemon that detects its provider. The person has only OpenAI's key."""
+    """Makes a token's client with these keys, on a daemon that detects its provider."""
     tandem.home.config.write_text(
         f'model_providers.xai = {{ base_url = "{model.base_url}", wire_api = "responses" }}\n'
         f'model_providers.openai = {{ base_url = "{model.base_url}", wire_api = "chat" }}\n'
