@@ -13,7 +13,8 @@ from statistics import median
 from typing import NamedTuple
 
 import click
-from scale import add_files, add_threads
+from homes import NAME, start_home
+from scale import add_files
 from waits import exec_turn
 
 from tandem_protocol.base import Request
@@ -38,7 +39,7 @@ from table import Table, describe_machine
 TARGET = 1.5
 STEPS_PER_TURN = 50
 COLUMNS = {"command or call": 40, "small ms": 9, "large ms": 9, "small": 6, "large": 6}
-FILE, PROPOSED, WORKTREE, NAME = "written.txt", "proposed.txt", "side", "long"
+FILE, PROPOSED, WORKTREE = "written.txt", "proposed.txt", "side"
 
 
 class Size(NamedTuple):
@@ -134,10 +135,8 @@ async def add_proposal(server: Server, client: Client) -> str:
 
 async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     """Fills a home, and returns what is to be timed in it."""
-    server = await stack.enter_async_context(running("tandem", Model()))
-    await add_threads(server, size.threads)
-    wire = await server.restart()
-    client = await stack.enter_async_context(Client(role="human", env=server.env))
+    server, client = await start_home(stack, size.threads)
+    wire = await server.connect()
     proposal = await add_proposal(server, client)
     thread, cwd = await long_thread(server, wire, size.items), str(server.workspace)
     for first in range(0, size.steps, STEPS_PER_TURN):
@@ -154,7 +153,6 @@ async def prepare(stack: AsyncExitStack, size: Size) -> dict[str, Job]:
     await client.call(MemoryWrite(text="Indent with tabs.", cwd=cwd))
     made = await client.call(WorktreeCreate(cwd=cwd, name=WORKTREE))
     (server.workspace / made.worktree.path / "README.md").write_text("changed\n")
-    await client.call(ThreadList())  # This waits until the copied threads are in the index.
     return {
         f"tandem {line}": partial(run_command, server, line, expected, values)
         for line, expected in COMMANDS.items()

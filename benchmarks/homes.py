@@ -78,14 +78,21 @@ def big_edit(size: Size, new_file: str, first: int = 0) -> Reply:
     return patch("\n".join([f"*** Add File: {new_file}", *(f"+{r}" for r in code(size)), *updates]))
 
 
-async def fill(stack: AsyncExitStack, size: Size) -> Home:
+async def start_home(stack: AsyncExitStack, threads: int) -> tuple[Server, Client]:
+    """Returns a running daemon whose index has so many threads, and a person's client of it."""
     server = await stack.enter_async_context(running("tandem", Model()))
     # The search for local models must not reach the developer's own servers.
     server.env |= dict.fromkeys(LOCAL_SERVERS, server.env["HTTP_PROXY"])
-    add_files(server, size.files)
-    await add_threads(server, size.threads)
+    await add_threads(server, threads)
     await server.restart()
     client = await stack.enter_async_context(Client(role="human", env=server.env))
+    await client.call(ThreadList())  # This waits until the copied threads are in the index.
+    return server, client
+
+
+async def fill(stack: AsyncExitStack, size: Size) -> Home:
+    server, client = await start_home(stack, size.threads)
+    add_files(server, size.files)
     thread = await client.start_thread(server.workspace)
     reads = [call("read_file", path="README.md")] * (ITEMS_PER_TURN - 6)
     for number in range(1, size.turns + 1):
@@ -103,5 +110,4 @@ async def fill(stack: AsyncExitStack, size: Size) -> Home:
     await client.call(ThreadNameSet(thread_id=thread.id, name=NAME))
     for number in range(size.edited // 2):
         await client.call(MemoryWrite(text=f"Fee {number} is flat.", cwd=str(server.workspace)))
-    await client.call(ThreadList())  # This waits until the copied threads are in the index.
     return Home(size, server, client, thread.id)
