@@ -1,5 +1,9 @@
 """Tells the model when its background work ends, and lets a person forward a sandbox's ports."""
 
+import re
+
+from msgspec import Struct, field
+
 from tandem_protocol.methods.threads import PortForward, PortList, SandboxPorts
 from tandem_protocol.text import shorten
 from tandem_protocol.threads import SandboxPort
@@ -7,7 +11,9 @@ from tandem_server.agent.commands import describe_leftovers
 from tandem_server.agent.feature import TurnPart
 from tandem_server.agent.terminals import Terminal
 from tandem_server.agent.turn import Turn
+from tandem_server.core.conversation import Message
 from tandem_server.core.errors import TandemError
+from tandem_server.ledger.history import history_of
 from tandem_server.rpc.daemon import Caller
 from tandem_server.rpc.router import on_thread
 from tandem_server.threads.feature import Feature, Handler
@@ -15,17 +21,27 @@ from tandem_server.threads.live import LiveThread
 
 COMMAND_CHARS = 200
 TAIL_CHARS = 1500
+SESSIONS_GONE = "This thread was reopened or forked, so the sessions of earlier turns are gone."
+# This finds the line with which a result begins if its command, or a part of it, lives on.
+_LIVES_ON = re.compile(r".*(with|as) session_id \d").match
+
+
+class Told(Struct):
+    """What a thread's model has been told since the thread was loaded."""
+
+    forwards: dict[int, int] = field(default_factory=dict)
+    of_old_sessions: bool = False
 
 
 class ProcessNews(TurnPart):
     """Tells the model, at its next step, what has ended and which ports the person can open."""
 
-    def __init__(self, turn: Turn, forwards_told: dict[int, int]) -> None:
+    def __init__(self, turn: Turn, told: Told) -> None:
         self._turn = turn
-        self._forwards_told = forwards_told
+        self._told = told
 
     async def before_step(self) -> None:
-        if news := [*self._ends(), *self._forwards()]:
+        if news := [*self._old_sessions(), *self._ends(), *self._forwards()]:
             self._turn.tell("processes", "\n\n".join(news))
 
     async def on_message(self, text: str) -> None:
@@ -36,8 +52,21 @@ class ProcessNews(TurnPart):
     async def before_end(self) -> None:
         """Keeps the turn going if a port has just moved, since the answer may name the old one."""
         for each in self._turn.terminals.processes.ports.listed():
-            if each.host_port not in (None, each.port, self._forwards_told.get(each.port)):
+            if each.host_port not in (None, each.port, self._told.forwards.get(each.port)):
                 return await self.before_step()
+
+    def _old_sessions(self) -> list[str]:
+        """Says that the commands of an earlier load are gone, since no news of them will come."""
+        if self._told.of_old_sessions:
+            return []
+        self._told.of_old_sessions = True
+        for entry in reversed(history_of(self._turn.ledger.state, self._turn.state)):
+            if isinstance(entry, Message):
+                if SESSIONS_GONE in entry.text:
+                    break
+            elif any(_LIVES_ON(result.text) for result in entry.results):
+                return [SESSIONS_GONE]
+        return []
 
     def _ends(self) -> list[str]:
         awaited, news = self._turn.terminals.awaited, []
@@ -73,10 +102,10 @@ class ProcessNews(TurnPart):
     def _forwards(self) -> list[str]:
         news = []
         for each in self._turn.terminals.processes.ports.listed():
-            if each.host_port == self._forwards_told.get(each.port):
+            if each.host_port == self._told.forwards.get(each.port):
                 continue
             if each.host_port:
-                self._forwards_told[each.port] = each.host_port
+                self._told.forwards[each.port] = each.host_port
                 news.append(f"The person can open port {each.port} as localhost:{each.host_port}.")
                 configured = self._turn.config.sandbox_workspace_write.forward_ports
                 if each.host_port != each.port and each.port in configured:
@@ -85,14 +114,13 @@ class ProcessNews(TurnPart):
                         f"http://localhost:{each.host_port}"
                     )
             else:
-                del self._forwards_told[each.port]
+                del self._told.forwards[each.port]
                 news.append(f"Port {each.port} is no longer forwarded to the person.")
         return news
 
 
-def forwards_told(_: LiveThread) -> dict[int, int]:
-    """Returns a thread's record of the forwards that its model knows of."""
-    return {}
+def nothing_told(_: LiveThread) -> Told:
+    return Told()
 
 
 async def list_ports(_: Caller, __: PortList, thread: LiveThread) -> SandboxPorts:
@@ -117,4 +145,4 @@ class ProcessesFeature(Feature):
 
     def join(self, thread: LiveThread, turn: Turn) -> TurnPart:
         shared = turn.terminals is thread.terminals
-        return ProcessNews(turn, thread.local(forwards_told) if shared else {})
+        return ProcessNews(turn, thread.local(nothing_told) if shared else Told())

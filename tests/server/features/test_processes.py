@@ -73,6 +73,20 @@ async def test_a_command_that_the_person_stopped_is_not_reported_as_failed(threa
     assert model.requests[-1].count("was stopped by the person") == 1
 
 
+@pytest.mark.parametrize("command", ["sleep 600", "sleep 600 &"])
+async def test_the_model_hears_once_that_a_restart_ended_its_sessions(
+    tandem, thread, model, command
+):
+    model.queue(shell(command, yield_time_ms=0))
+    await thread.run("Start it")
+    await thread.run("And?")
+    assert model.requests[-1].count("sessions of earlier turns are gone") == 0
+    for _ in range(2):
+        thread = await (await tandem.restart()).resume_thread(thread.id)
+        await thread.run("Go on")
+        assert model.requests[-1].count("sessions of earlier turns are gone") == 1
+
+
 async def test_leftovers_are_listed_counted_and_stopped(tandem, project, model):
     tandem.configure("[limits]\nprocesses = 3")
     thread = await (await tandem.client()).start_thread(project)
