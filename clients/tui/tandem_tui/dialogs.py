@@ -139,7 +139,10 @@ async def pick(
 
 
 async def pick_turn(session: Session, title: str, turns: Iterable[Turn]) -> Turn | None:
-    entries = [Entry(turn, turn_preview(turn), session.name(turn.sender)) for turn in turns]
+    entries = [
+        Entry(turn, turn_preview(turn), session.name(turn.sender) + ", undone" * bool(turn.undone))
+        for turn in turns
+    ]
     return await pick(session, title, entries)
 
 

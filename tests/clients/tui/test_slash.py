@@ -94,7 +94,7 @@ async def test_rename_fork_new_and_resume_by_name(tui, model):
         await ui.shows("· Fees")
         ui.send("/fork")
         await ui.choose("Fork:", "turn one")
-        await ui.shows("This is a fork", "answer one")
+        await ui.shows("This is a fork of Fees.", "answer one")
         assert (
             ui.thread.transcript.thread.forked_from_id == parent and "answer two" not in ui.screen
         )
@@ -129,9 +129,26 @@ async def test_diff_undo_and_redo(tui, model, project):
         readme.write_text("My own edit.\n")
         ui.send("/undo")
         await ui.choose("will not be overwritten", "the rest")
+        await ui.shows("Undo would delete: extra")
+        assert "would rewrite" not in ui.screen
         await ui.choose("changed while the turn's commands ran", "leave")
         await ui.shows("No file was changed.")
         assert readme.read_text() == "My own edit.\n"
+
+
+async def test_undo_asks_once_about_a_file_that_a_command_and_the_person_changed(
+    tui, model, project
+):
+    model.queue(call("write_file", path="new", content="a\n"), shell("echo more >> README.md"))
+    async with tui() as ui:
+        await ui.run("change both")
+        (project / "README.md").write_text("My own edit.\n")
+        ui.send("/undo")
+        await ui.choose("will not be overwritten", "the rest")
+        await ui.shows("Deleted new.", "Left as they are: README.md.")
+        assert (project / "README.md").read_text() == "My own edit.\n"
+        ui.send("/fork")
+        await ui.dialog("Fork:", "you, undone")
 
 
 async def test_enter_brings_back_a_deleted_folder_and_redo_says_that_it_deletes(
@@ -283,3 +300,4 @@ async def test_enter_reviews_against_the_main_branch_or_the_last_commit(tui, mod
         await ui.choose("The base branch", "release/2")
         await ui.ended(3)
         assert model.requests[-1].count("--merge-base release/2`") == 1
+        await ui.shows("review of the changes against release/2")

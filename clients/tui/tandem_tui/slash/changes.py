@@ -133,7 +133,10 @@ async def revert(kind: type[TurnUndo | TurnRedo], session: Session, half: str) -
             ):
                 return
             request.skip_conflicts = True
-        if result.others:
+        result.others = [path for path in result.others if path not in result.conflicts]
+        if not result.others:
+            request.others = "keep"  # Nobody has seen any file that joins them meanwhile.
+        else:
             if not (others := await _ask_about_others(session, verb, result)):
                 return
             if others == "choose":
@@ -186,7 +189,7 @@ async def _ask_about_others(
 
 async def _choose_files(session: Session, verb: str, result: Reverted) -> list[str] | None:
     """Lets the person untick files, and returns those. It returns None if they give up."""
-    paths, kept = [path for path in result.others if path not in result.conflicts], set[str]()
+    paths, kept = result.others, set[str]()
     title, current = f"{verb}: enter unticks a file, which then stays as it is", paths[:1]
     while True:
         entries = [Entry[list[str]]([], f"{verb} the edits and the ticked files")]

@@ -42,14 +42,14 @@ async def board(session: Session, _: str) -> None:
 
 
 async def fork(session: Session, _: str) -> None:
-    parent = session.thread.id
+    parent, name = session.thread.id, session.transcript.thread.name
     await session.load_older(everything=True)
     turns = [turn for turn in session.transcript.history if turn.status != "inProgress"]
     if not turns:
         raise SdkError("There is no finished turn to fork from yet.")
     if last := await pick_turn(session, "Fork: the new thread goes on after…", reversed(turns)):
         await session.switch(session.client.fork_thread(parent, last_turn_id=last.id))
-        session.ui.note(f"This is a fork of {parent}. The two share the folder's files.")
+        session.ui.note(f"This is a fork of {name or parent}. The two share the folder's files.")
 
 
 async def rename(session: Session, name: str) -> None:

@@ -3,7 +3,7 @@
 import time
 
 from tandem_protocol.goals import Goal
-from tandem_protocol.items import CommandExecution, FileChange, UserMessage
+from tandem_protocol.items import CommandExecution, FileChange, ReviewMode, UserMessage
 from tandem_protocol.text import first_few
 from tandem_protocol.threads import ThreadSettings
 from tandem_protocol.turns import Tokens, Turn, TurnAuthority
@@ -110,11 +110,17 @@ def is_revert(turn: Turn) -> bool:
     return turn.traits.is_command and any(isinstance(item, FileChange) for item in turn.items)
 
 
+def kind_of(turn: Turn) -> str:
+    """Returns the turn's kind and, for a review, its subject."""
+    subjects = (item.review for item in turn.items if isinstance(item, ReviewMode))
+    return next((f"review of {one_line(each)}" for each in subjects), turn.kind)
+
+
 def _without_message(turn: Turn) -> str:
     if is_revert(turn):
         return "(taken back in /diff)"
     commands = (f"!{item.command}" for item in turn.items if isinstance(item, CommandExecution))
-    return next(commands, "(shell)") if turn.traits.is_command else f"({turn.kind})"
+    return next(commands, "(shell)") if turn.traits.is_command else f"({kind_of(turn)})"
 
 
 def typed_text(turn: Turn) -> str:

@@ -89,7 +89,7 @@ class HeadingBlock(TurnBlock):
         elif phrases.is_revert(turn):
             facts.append(("taken back in /diff", DIM))
         elif not turn.traits.is_prompt:
-            facts.append((KINDS.get(turn.kind, turn.kind), DIM))
+            facts.append((KINDS.get(turn.kind) or phrases.kind_of(turn), DIM))
         if turn.authority and turn.traits.needs_model and not turn.traits.summarises:
             granted = phrases.permissions(turn.authority)
             if granted != phrases.permissions(phrases.usual_authority(session.transcript.settings)):
