@@ -23,7 +23,9 @@ GENERATED = re.compile(
     r"|gcda|gcno|pid|tmp|sw[op]|\w*cache|coverage|DS_Store)$"
 )
 # Tools make these again by themselves, so it is no loss if undo cannot bring one back.
-LITTER = re.compile(r"(/__pycache__|/\.(mypy|pytest|ruff)_cache|\.pyc|/\.DS_Store|/\.eslintcache)$")
+LITTER = re.compile(
+    r"/(__pycache__|\.(mypy|pytest|ruff)_cache)(/|$)|(\.pyc|/\.DS_Store|/\.eslintcache)$"
+)
 REASONS = {
     "bulk": "more data than a snapshot copies",
     "crowded": "more untracked files than a snapshot lists",
