@@ -37,6 +37,8 @@ _GIT_FAILED = re.compile(r"^(fatal|error): |Connection refused", re.MULTILINE)
 _NO_LOGIN = re.compile(
     r"Permission denied \(publickey|Host key verification failed|could not read (Username|Password)"
 )
+# Git gives no cause when it cannot write in a remote that is a folder.
+_LOCAL_PUSH = re.compile(r"unable to create temporary object directory\s+To (\.|/|file:)")
 _WHAT = {"git": "a write to the repository's git data", "network": "network access"}
 
 
@@ -67,6 +69,8 @@ def denial_hint(
     if any(_BUSY.search(line) and _INSTALLED.search(line) for line in output.splitlines()):
         what = "the removal of a large installed file, which is shared with the package cache"
         return _hint(what, ["require_escalated"], authority)
+    if _LOCAL_PUSH.search(output):
+        return _hint("a write to the remote's folder", ["require_escalated"], authority)
     missing = set()
     if any(_GIT_DATA.search(line) for line in refused):
         missing.add("git")

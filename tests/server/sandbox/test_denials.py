@@ -59,6 +59,7 @@ def test_nothing_is_suggested_that_is_already_granted_or_cannot_be():
 
 
 FETCH_HEAD = "error: cannot open '.git/FETCH_HEAD': Read-only file system"
+NO_UNPACK = "error: remote unpack failed: unable to create temporary object directory\nTo "
 BOTH = ("git", "network")
 
 
@@ -72,6 +73,8 @@ BOTH = ("git", "network")
         ("errno=Connection refused", {"needs": BOTH}, '["git", "network"]'),
         ("", {"needs": ["git"], "failed": True}, '["git"]'),
         (FETCH_HEAD, {"git": True, "network": True}, '["require_escalated"]'),
+        (f"{NO_UNPACK}../remote.git", {"needs": BOTH, "git": True, "network": True}, '["req'),
+        (f"{NO_UNPACK}/srv/remote.git", {"needs": BOTH}, '["require_escalated"]'),
         ("Host key verification failed.", {"needs": BOTH, "git": True, "network": True}, '["req'),
     ],
 )
@@ -81,6 +84,7 @@ def test_a_hint_asks_for_more_than_the_command_had_and_never_for_less(output, gi
 
 def test_a_git_command_that_fails_with_all_it_needs_gets_no_hint():
     assert hint("fatal: bad revision", "bubblewrap", ["git"], failed=True, git=True) is None
+    assert hint(f"{NO_UNPACK}host:a.git", "bubblewrap", BOTH, git=True, network=True) is None
 
 
 def test_a_warning_names_the_refused_path_and_only_if_the_command_failed():
