@@ -255,7 +255,7 @@ async def _judge(
         case Ask():
             if refusal := await _ask(turn, action, verdict, gates):
                 gates.refused_by = "approval"
-                why = f" The reason for asking: {objection.reason}" if objection else ""
+                why = f"\nThe reason for asking: {objection.reason}" if objection else ""
                 return replace(refusal, text=refusal.text + why)
         case _:
             assert_never(verdict)

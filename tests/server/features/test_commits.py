@@ -45,6 +45,14 @@ async def test_a_person_is_asked_despite_a_rule_and_may_say_yes(tandem, thread, 
     assert "Template" in git(project, "log")
 
 
+async def test_a_persons_note_does_not_run_into_the_reason(thread, model):
+    model.queue(shell("cp .env .env.example"), shell("git add -A && git commit -m Template"))
+    turn = await thread.start_turn("Make a template")
+    await thread.answer(await until(thread, ApprovalRequest), "decline", note="use a placeholder")
+    await thread.finish(turn.id)
+    assert "use a placeholder\nThe reason" in model.requests[-1].tool_outputs[-1]
+
+
 @pytest.mark.parametrize("approval", ["never", "on-request"])
 async def test_with_nobody_to_ask_the_model_is_told_why(tandem, model, project, approval):
     model.queue(shell("cp .env .env.example"), shell("git add -A && git commit -m Template"))
