@@ -53,9 +53,9 @@ async def test_what_is_not_covered_is_said_once_beforehand_and_named_by_undo(ben
     ]
 
 
-async def test_a_cache_that_ignores_itself_is_not_named(bench):
+async def test_a_cache_that_ignores_itself_is_not_named(repo):
     cache = "mkdir -p .ruff_cache/v; cd .ruff_cache; echo '*' > .gitignore; touch CACHEDIR.TAG v/a"
-    undone = await bench.revert(await bench.turn(cache))
+    undone = await repo.revert(await repo.turn(cache))
     assert undone.uncovered == undone.unrestored == []
 
 
