@@ -79,8 +79,9 @@ async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
     """A thread of so many items, in a daemon that has just started."""
     client, once = await server.connect(), Sample()
     thread = await long_thread(server, client, size)
-    ledger = server.ledger(thread)
     once["grown_rss_mb"] = server.rss_mb()
+    ledger, whole = server.ledger(thread), {"threadId": thread, "excludeTurns": True}
+    last = (await client.request("thread/turns/list", {"threadId": thread}))["data"][0]["id"]
     # The kernel remembers each file that came and went in the folder, and is slow to watch it.
     await server.stop()
     shutil.copytree(server.workspace.rename(server.workspace.with_name("used")), server.workspace)
@@ -93,9 +94,8 @@ async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
             "open": partial(client.resume, thread, excludeTurns=True),
             "first_turn": partial(ok_turn, client, thread),
             "next_turn": partial(ok_turn, client, thread),
-            "fork": partial(
-                client.request, "thread/fork", {"threadId": thread, "excludeTurns": True}
-            ),
+            "fork": partial(client.request, "thread/fork", whole),
+            "fork_earlier": partial(client.request, "thread/fork", whole | {"beforeTurnId": last}),
             "bare_copy": partial(asyncio.to_thread, copy_to_disk, ledger),
             "oldest_page": partial(client.request, "thread/items/list", {"threadId": thread}),
             "whole_history": partial(client.resume, thread),

@@ -2,22 +2,26 @@
 
 A file is made from the ledger's bytes alone, by the one fold. It is used only if it is whole, if
 this installation wrote it, and if the ledger still starts with the bytes that it was made from.
-Those are read again only if the ledger has been touched since they were checked. A ledger with a
-damaged line gets no file, so the damage is found and named at each opening.
+Those are read again only if the ledger has been touched since they were checked. No file reaches
+past a damaged line, so the damage is found and named at each opening.
 
 A file holds the blobs of the packed turns, then the rest of the state as a pickle, then `TRAILER`.
-Blobs never move or change, so a file grows by replacing only what follows them.
+Blobs never move or change, so a file grows by replacing only what follows them, and an older pickle
+still fits it. Some of those are kept in a folder beside it, for forks from an earlier turn.
 """
 
 import logging
 import os
 import pickle
+import shutil
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
@@ -58,15 +62,23 @@ class Folded(Struct):
     def size(self) -> int:
         return len(self.first_line) + self.body_size
 
-    def add(self, lines: bytes, record: r.Record) -> None:
-        """Applies a record. `lines` is its line, after the torn one that it reports, if any."""
+    @property
+    def blobs(self) -> Blobs:
+        return self.state.turns.packed.blobs
+
+    def add(self, lines: bytes, record: r.Record) -> bool:
+        """Applies a record. `lines` is its line, after the torn one that it reports, if any.
+
+        Returns True if that ended a stretch of `PACK_BYTES`.
+        """
         apply(self.state, record)
         self.kinds.add(type(record))
         stretch = self.body_size // PACK_BYTES
         self.body_size += len(lines)
         self.body_crc = zlib.crc32(lines, self.body_crc)
-        if self.body_size // PACK_BYTES > stretch:
+        if ended := self.body_size // PACK_BYTES > stretch:
             self.state.pack()
+        return ended
 
 
 class StateCache:
@@ -94,24 +106,35 @@ class StateCache:
         stamp = stamp_of(ledger)
         stamp = stamp if stamp and is_settled(stamp[2]) else None
         with ledger.open("rb") as file:
-            folded = self.load(ledger.stem, file, size)
+            folded = next(self.states(ledger.stem, file, size), None)
             if not (folded and ((stamp and stamp == folded.stamp) or _has_body(file, folded))):
                 folded = _first_line(file)
-            if folded is None or not _fold_lines(folded, file, size):
+            if folded is None or not _fold_lines(folded, file, size, partial(self.save, ledger)):
                 return None
         if folded.saved_size < size or stamp not in (None, folded.stamp):
             folded.stamp = stamp
             self.save(ledger, folded)
         return folded
 
-    def load(self, thread_id: str, ledger: BinaryIO, size: int) -> Folded | None:
-        """Returns the saved state, if it may be that of some of this ledger's first `size` bytes.
+    def states(self, thread_id: str, ledger: BinaryIO, size: int) -> Iterator[Folded]:
+        """Yields the saved states that may be of this ledger's first `size` bytes, newest first.
 
         The caller has yet to check the lines after the first.
         """
-        folded = self._read(thread_id)
-        fits = folded and folded.size <= size and ledger.readline() == folded.first_line
-        return folded if fits else None
+        path, first_line = self._folder / thread_id, ledger.readline()
+        if not (newest := self._read(path)) or newest[0].first_line != first_line:
+            return
+        folded, file = newest
+        if (end := folded.body_size) + len(first_line) <= size:
+            folded.blobs.move_to(file)
+            yield folded
+        for body_size in reversed(_saved_sizes(path)):
+            if body_size < end and (found := self._read(_earlier(path) / str(body_size))):
+                folded, blobs = found[0], found[0].blobs
+                fits = folded.size <= size and folded.first_line == first_line
+                if fits and _crc(file.descriptor, 0, blobs.size) == blobs.crc:
+                    blobs.move_to(file)
+                    yield folded
 
     def save(self, ledger: Path, folded: Folded) -> None:
         """Packs the state's finished turns, and moves them to the file if there is room."""
@@ -128,15 +151,17 @@ class StateCache:
 
     def remove(self, thread_id: str) -> None:
         with self._lock, suppress(OSError):
-            (self._folder / thread_id).unlink()
+            shutil.rmtree(_earlier(path := self._folder / thread_id), ignore_errors=True)
+            path.unlink()
 
     def _write(self, path: Path, folded: Folded) -> None:
         """A file that a crash leaves half written fails its checksum."""
-        blobs = folded.state.turns.packed.blobs
+        blobs = folded.blobs
         start = blobs.saved if _ends_with(path, blobs) else 0
         if not start:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             path.unlink(missing_ok=True)  # A loaded thread may still read the old one.
+            shutil.rmtree(_earlier(path), ignore_errors=True)
             path.touch(mode=0o600)
         with path.open("r+b") as file:
             file.seek(start)
@@ -148,14 +173,35 @@ class StateCache:
             pickler.dispatch_table = {Secrets: lambda _: (Secrets, ())}
             pickler.dump(folded)
             file.flush()
-            crc = _crc(file.fileno(), blobs.size, file.tell(), blobs.crc)
+            crc = _crc(file.fileno(), blobs.size, end := file.tell(), blobs.crc)
             file.write(TRAILER.pack(self._installation, blobs.size, crc))
             file.truncate()
+            if folded.body_size >= 8 * self.min_bytes:
+                self._keep_earlier(
+                    path, folded.body_size, chunks_of(file.fileno(), blobs.size, end)
+                )
 
-    def _read(self, thread_id: str) -> Folded | None:
+    def _keep_earlier(self, path: Path, body_size: int, pickled: Iterator[bytes]) -> None:
+        """Keeps a copy of a state's pickle. The further back, the fewer of them stay."""
+        (folder := _earlier(path)).mkdir(mode=0o700, exist_ok=True)
+        (copy := folder / str(body_size)).touch(mode=0o600)
+        with copy.open("wb") as file:
+            crc = 0
+            for chunk in pickled:
+                file.write(chunk)
+                crc = zlib.crc32(chunk, crc)
+            file.write(TRAILER.pack(self._installation, 0, crc))
+        before = 0
+        for each, after in pairwise(_saved_sizes(path)):
+            if after - before <= max(4 * self.min_bytes, body_size - after):
+                (folder / str(each)).unlink()
+            else:
+                before = each
+
+    def _read(self, path: Path) -> tuple[Folded, BlobFile] | None:
         try:
             with self._lock:
-                file = BlobFile(self._folder / thread_id)
+                file = BlobFile(path)
                 installation, start, crc, end = _trailer(file)
                 if installation != self._installation or crc != _crc(file.descriptor, 0, end):
                     return None
@@ -164,8 +210,16 @@ class StateCache:
                     folded: Folded = pickle.load(rest)
         except (OSError, OverflowError, ValueError, struct.error, pickle.UnpicklingError, EOFError):
             return None
-        folded.state.turns.packed.blobs.move_to(file)
-        return folded
+        return folded, file
+
+
+def _earlier(path: Path) -> Path:
+    return path.with_suffix(".earlier")
+
+
+def _saved_sizes(path: Path) -> list[int]:
+    """Returns the `body_size` of each earlier state, which is its file's name."""
+    return sorted(int(each.name) for each in _earlier(path).glob("*") if each.name.isdecimal())
 
 
 def _trailer(file: BlobFile) -> tuple[bytes, int, int, int]:
@@ -202,11 +256,14 @@ def _first_line(ledger: BinaryIO) -> Folded | None:
     return None
 
 
-def _fold_lines(folded: Folded, ledger: BinaryIO, size: int) -> bool:
+def _fold_lines(
+    folded: Folded, ledger: BinaryIO, size: int, save: Callable[[Folded], None]
+) -> bool:
     """Folds the lines up to `size`. Returns False at one that is damaged or newly torn."""
     with suppress(ValueError):
         for lines, record in whole_records(ledger, folded.size, size):
-            folded.add(lines, record)
+            if folded.add(lines, record):
+                save(folded)
     return folded.size == size
 
 

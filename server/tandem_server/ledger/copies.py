@@ -70,7 +70,7 @@ def copy_ledger(
 ) -> Ledger:
     """Returns a new ledger with some turns of the source's first `size` bytes. Blocks.
 
-    If the source's cached state holds nothing that the copy leaves out, its lines are copied
+    Up to the newest cached state that holds nothing which the copy leaves out, the lines are copied
     without being parsed.
     """
     header.at = now_ms()
@@ -91,9 +91,10 @@ def copy_ledger(
         return Folded(fold(header, ()), r.encode(header))
 
     with source.open("rb") as file:
-        start, folded = 0, cache.load(source.stem, file, size)
+        usable = filter(selection.takes_whole, cache.states(source.stem, file, size))
+        start, folded = 0, next(usable, None)
         copied: Iterable[bytes] = ()
-        if folded and selection.takes_whole(folded):
+        if folded:
             start = folded.size
             chunks = chunks_of(file.fileno(), len(folded.first_line), start)
             copied = _checked(chunks, folded.body_crc)

@@ -200,6 +200,38 @@ def test_a_fork_gets_the_whole_lines_of_a_source_that_was_damaged(tmp_path, cach
     assert_is_the_fold(fork.state, fork.path)
 
 
+def test_a_fork_from_an_earlier_turn_parses_only_the_lines_near_it(tmp_path, cache, monkeypatch):
+    header, *records = read_ledger(LEDGER_1).records
+    first = next(each.turn for each in records if isinstance(each, r.TurnQueued))
+    own = [each for each in records if getattr(each, "turn", None) == first]
+    rng, source = random.Random(1), Ledger.create(tmp_path / "source.jsonl", header)
+    for _ in range(64):
+        for record in renamed(rng, own):
+            source.record(record)
+        Ledger.open(source.path, cache)
+    kept = list((tmp_path / "states" / "source.earlier").iterdir())
+    assert len(kept) <= 12
+    decode, parsed = r.decode, []
+    monkeypatch.setattr(r, "decode", lambda line: parsed.append(line) or decode(line))
+
+    def turns_parsed(count):
+        selection, target = Selection.of(source.state, count), tmp_path / f"{rng.random()}.jsonl"
+        parsed.clear()
+        fork = copy_ledger(cache, source.path, source.size, header, target, selection)
+        turns = len(parsed) / len(own)
+        assert fork.state.history.ids == source.state.history.ids[:count]
+        assert_is_the_fold(fork.state, target)
+        return turns
+
+    for back in (1, 3, 10):
+        assert turns_parsed(64 - back) <= 2 * back + 1
+    for path in kept:
+        path.write_bytes(b"?" + path.read_bytes()[1:])
+    assert turns_parsed(63) >= 63
+    cache.remove("source")
+    assert not list((tmp_path / "states").glob("source*"))
+
+
 def test_a_request_unpacks_only_the_entries_of_old_turns(cached, cache, monkeypatch):
     state = Ledger.open(cached, cache).state
     monkeypatch.delattr(PackedTurn, "unpack")
@@ -284,7 +316,7 @@ def test_a_cache_grows_in_place_under_its_readers(cached, cache, tmp_path):
     file, reader = tmp_path / "states" / "thread", Ledger.open(cached, cache)
     before, size = file.stat(), cached.stat().st_size
     with cached.open("rb") as ledger:
-        overtaken = cache.load("thread", ledger, size)
+        overtaken = next(cache.states("thread", ledger, size))
     for record in renamed(rng, records):
         reader.record(record)
     grown = Ledger.open(cached, cache)
@@ -311,9 +343,9 @@ def test_a_cache_that_is_spoiled_or_foreign_is_made_again(cached, cache, tmp_pat
         assert_is_the_fold(Ledger.open(cached, cache).state, cached)
         assert file.read_bytes() != content
     with cached.open("rb") as ledger:
-        assert cache.load("thread", ledger, 1 << 30)
+        assert list(cache.states("thread", ledger, 1 << 30))
         ledger.seek(0)
-        assert not StateCache(file.parent, b"1" * 32).load("thread", ledger, 1 << 30)
+        assert not list(StateCache(file.parent, b"1" * 32).states("thread", ledger, 1 << 30))
 
 
 def test_a_cache_may_be_deleted_while_it_is_in_use(cached, cache, tmp_path):
