@@ -184,7 +184,9 @@ def _usage_so_far(reader: Reader, body: bytes) -> Usage:
         return usage
     prompt = usage.input
     if not prompt:
-        excess = sum(max(0, len(run) - MAX_ENCODED_BYTES) for run in ENCODED.findall(body))
+        # An interrupt waits for this, so only the strings that are long enough are searched.
+        long = b'"'.join(each for each in body.split(b'"') if len(each) > MAX_ENCODED_BYTES)
+        excess = sum(max(0, len(run) - MAX_ENCODED_BYTES) for run in ENCODED.findall(long))
         prompt = (len(body) - excess) // BYTES_PER_TOKEN
     output = max(usage.output, math.ceil(reader.written_bytes / BYTES_PER_TOKEN))
     estimated = prompt - usage.input + output - usage.output
