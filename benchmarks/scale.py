@@ -225,7 +225,7 @@ class Case(NamedTuple):
 CASES = {
     "items": Case(items, 20, 20_000, ("step_wall", "step_cpu")),
     "reopened": Case(reopened, 200, 20_000, ("open_", "first_turn_", "next_turn_", "fork_"), 2),
-    "creep": Case(creep, 400, 6000, ()),
+    "creep": Case(creep, 400, 30_000, ()),
     "threads": Case(threads, 100, 10_000, ("list_", "first_list_", "step_")),
     "turns": Case(turns, 20, 200, ("turn_", "thread_rss")),
     "files": Case(files, 100, 100_000, ("step_wall", "patch_wall")),

@@ -79,6 +79,7 @@ WITHOUT_SUMMARY = (
 )
 MAX_LAST_STEPS = 8
 MAX_FILES = 50
+MAX_MESSAGES = 100
 MAX_MESSAGE_CHARS = 4000
 
 
@@ -412,7 +413,7 @@ def handover(
         "The person asked to focus on": [focus] if focus else [],
         "Your last steps": [] if summary else _last_steps(newest()),
         "Plan": [f"[{step.status}] {step.step}" for step in plan],
-        "Files changed, the latest last": _files(newest()),
+        "Files changed, the latest last": _files(newest(lambda each: each.has_files)),
         "Commands still running": [
             f"session_id {each.process_id}: {clip(each.command, 200)}" for each in running
         ],
@@ -440,7 +441,8 @@ def _messages(newest: Iterator[TurnState], room_chars: int, keeps_request: bool)
     """Returns the newest messages that fit, less the last turn's if those stay in the history."""
     earlier = islice((turn for turn in newest if turn.sender_messages), int(keeps_request), None)
     kept, chars = [], room_chars
-    for turn, message in ((t, m) for t in earlier for m in reversed(t.sender_messages)):
+    messages = ((turn, each) for turn in earlier for each in reversed(turn.sender_messages))
+    for turn, message in islice(messages, MAX_MESSAGES):
         text = clip(message.text, min(MAX_MESSAGE_CHARS, room_chars // 2))
         if (chars := chars - len(text)) < 0:
             break

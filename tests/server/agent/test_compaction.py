@@ -14,6 +14,7 @@ from tandem_protocol.methods.goals import GoalSet
 from tandem_protocol.methods.threads import ContextRead
 from tandem_protocol.methods.turns import ReviewStart, ReviewTarget, ThreadCompact, TurnUndo
 from tandem_sdk.testing.model import call, calls, http_error, overflow, patch, shell, text
+from tandem_server.agent.compaction import MAX_MESSAGES
 
 RULES = "\n".join(
     ["Run the tests with `make check`.", "Never touch vendor/ or dist/."]
@@ -375,3 +376,15 @@ async def test_a_summary_names_the_files_that_commands_changed(thread, model, pr
     await thread.run("Go on")
 
     assert f"{project}/by_command.txt (add)" in blocks(model.requests[-1], "summary")[0]
+
+
+async def test_a_summary_lists_only_the_latest_of_many_short_messages(thread, model):
+    for number in range(MAX_MESSAGES + 2):
+        model.queue(text("ok"))
+        await thread.run(f"m{number}.")
+    model.queue(text("We only talked. " * 20), text("ok"))
+    await thread.compact()
+    await thread.run("Go on")
+
+    sent = model.requests[-1].raw.decode()
+    assert "m0." not in sent and f"m{MAX_MESSAGES + 1}." in sent and "- m2." in sent
