@@ -191,6 +191,8 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
 
     def on_ready(self) -> None:
         self.call_after_refresh(self.session.drawn.set)
+        # That waits for as long as a dialog covers the screen, which a quick key can open first.
+        self.screen_change_signal.subscribe(self, lambda _: self.session.drawn.set())
 
     async def _begin(self) -> None:
         await self.session.drawn.wait()
@@ -269,7 +271,7 @@ class TandemApp(App[Literal["demo"]], inherit_bindings=False):
         Textual has no public hook for replacing it.
         """
         self.error_console.soft_wrap = True  # A path can then be copied in one piece.
-        self.panic(Text(visible(traceback.format_exc())))
+        self.panic(Text(visible(traceback.format_exc()), no_wrap=True, overflow="ignore"))
 
     def _write_to_terminal(self, sequence: str) -> None:
         if self.terminal:

@@ -103,7 +103,7 @@ async def test_the_status_line_and_background_processes(tui, tandem, model, huma
 
 async def test_a_crash_reports_where_but_not_the_variables_there(tui, capfd):
     async def fault(key):
-        raise RuntimeError("a fault of ours")
+        raise RuntimeError("a fault of ours, " * 20 + "unwrapped")
 
     with pytest.raises(WorkerFailed):
         async with tui() as ui:
@@ -111,7 +111,9 @@ async def test_a_crash_reports_where_but_not_the_variables_there(tui, capfd):
             await ui.until(lambda: ui.app.return_code == 1)
     # At the descriptor: Textual may still have its own sys.stderr in place when it prints.
     report = capfd.readouterr().err
-    assert "a fault of ours" in report and "in fault" in report and "sk-private" not in report
+    assert (
+        "a fault of ours, " * 20 in report and "in fault" in report and "sk-private" not in report
+    )
 
 
 async def test_the_wait_for_a_rate_limit_counts_down_until_interrupted(tui, model):
