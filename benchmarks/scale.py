@@ -98,6 +98,7 @@ async def reopened(server: Server, size: int) -> AsyncGenerator[Sample, None]:
             "fork_earlier": partial(client.request, "thread/fork", whole | {"beforeTurnId": last}),
             "bare_copy": partial(asyncio.to_thread, copy_to_disk, ledger),
             "oldest_page": partial(client.request, "thread/items/list", {"threadId": thread}),
+            "newest_turns": partial(client.request, "thread/turns/list", {"threadId": thread}),
             "whole_history": partial(client.resume, thread),
         }
         for name, job in jobs.items():

@@ -160,7 +160,8 @@ class Exporter:
 
 
 def _chosen(state: ThreadState, turn_id: str | None) -> TurnState:
-    for turn in reversed(state.history):
+    named = state.turns.get(turn_id or "")
+    for turn in filter(None, [named]) if turn_id else state.history.newest(lambda t: t.has_files):
         if turn.view.status == "inProgress":
             continue
         stands = not (turn.view.undone and turn.view.undone.files)

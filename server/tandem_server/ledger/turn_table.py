@@ -25,8 +25,8 @@ from tandem_server.ledger import records as r
 from tandem_server.ledger.compact import Blobs, Names
 from tandem_server.ledger.turn_state import TurnState
 
-# A packed turn's `item_count`, `changes_made` and `offsets`.
-ROW = struct.Struct("<II5Q")
+# A packed turn's `item_count`, `items_seq`, `changes_made` and `offsets`.
+ROW = struct.Struct("<IQI5Q")
 NO_FILES: tuple[Any, ...] = ({}, ([], 0, 0))
 SEEN_FIELDS = tuple(r.SeenFile.model_fields)
 _seen_row = attrgetter(*SEEN_FIELDS)
@@ -72,6 +72,8 @@ class PackedTurn(TurnFlags):
     number: int
     seq: int
     item_count: int
+    # Each of its items last changed at this seq, or later.
+    items_seq: int
     # It was packed after this many of the changes that `TurnTable.change_entries` notes.
     changes_made: int
     blobs: Blobs
@@ -136,15 +138,17 @@ class PackedTurns:
             self._rows += bytes(ROW.size)
         self.seqs[turn.number] = turn.seq
         self._flags[turn.number] = self.distinct_flags.index(flags)
-        ROW.pack_into(self._rows, turn.number * ROW.size, turn.item_count, changes_made, *offsets)
+        items_seq = min((seq for _, seq in turn.places.values()), default=turn.seq)
+        counts = turn.item_count, items_seq, changes_made
+        ROW.pack_into(self._rows, turn.number * ROW.size, *counts, *offsets)
 
     def flags(self, number: int) -> TurnFlags:
         return self.distinct_flags[self._flags[number]]
 
     def row(self, number: int, turn_id: str) -> PackedTurn:
-        items, changes_made, *offsets = ROW.unpack_from(self._rows, number * ROW.size)
-        own = turn_id, number, self.seqs[number], items, changes_made, self.blobs, offsets
-        return PackedTurn(*astuple(self.flags(number)), *own)  # type: ignore[call-arg]
+        row = ROW.unpack_from(self._rows, number * ROW.size)
+        own = turn_id, number, self.seqs[number], *row[:3], self.blobs, row[3:]
+        return PackedTurn(*astuple(self.flags(number)), *own)
 
 
 # These are what is known of a turn without unpacking it, and the part that is quickest to get.

@@ -239,7 +239,7 @@ class Registry:
             await feature.before_delete(thread)
         if path := thread.ledger.path:
             try:
-                path.unlink(missing_ok=True)
+                await asyncio.to_thread(path.unlink, missing_ok=True)
                 await asyncio.to_thread(sync_path, path.parent)
             except OSError as error:
                 raise storage_error(path, error) from error

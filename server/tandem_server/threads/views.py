@@ -90,7 +90,7 @@ def with_turns(
 
 
 def _encode(thread: LiveThread, principal: Principal, turn: Outline, after: int) -> bytes:
-    if isinstance(turn, PackedTurn) and not after and principal.history != "private":
+    if isinstance(turn, PackedTurn) and after < turn.items_seq and principal.history != "private":
         return turn.json
     view = turn_view(thread, principal, thread.state.turns[turn.id], after)
     return view.model_dump_json().encode()
@@ -101,9 +101,13 @@ def older_cursor(thread: LiveThread, recent: int | None) -> str | None:
     return str(len(history) - recent - 1) if recent and len(history) > recent else None
 
 
-def turns_page(thread: LiveThread, principal: Principal, request: ThreadTurnsList) -> Turns:
-    page, cursor = _page(thread.state.history, request, request.sort_direction or "desc")
-    return Turns(data=[turn_view(thread, principal, turn) for turn in page], next_cursor=cursor)
+def turns_page(thread: LiveThread, principal: Principal, request: ThreadTurnsList) -> bytes:
+    history = thread.state.history
+    positions, cursor = _page(range(len(history)), request, request.sort_direction or "desc")
+    turns = (history.outlines(at, at + 1)[0] for at in positions)
+    encoded = b",".join(_encode(thread, principal, turn, 0) for turn in turns)
+    reply = Turns(data=[], next_cursor=cursor).model_dump_json().encode()
+    return reply.replace(b'"data":[]', b'"data":[%b]' % encoded, 1)
 
 
 def items_page(thread: LiveThread, principal: Principal, request: ThreadItemsList) -> Items:

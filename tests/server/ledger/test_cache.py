@@ -399,9 +399,11 @@ async def test_clients_and_models_get_old_turns_from_the_cache(tandem, model, pr
             threads.ThreadRead(**where, include_turns=True),
             threads.ThreadResume(**where, after_seq=old.position + 3),
             threads.ThreadResume(**where, recent_turns=3),
+            *(threads.ThreadResume(**where, after_seq=old.position + n) for n in range(-3, 3)),
         ]
         pages = [
             threads.ThreadTurnsList(**where, cursor="4", limit=3),
+            threads.ThreadTurnsList(**where, sort_direction="asc"),
             threads.ThreadItemsList(**where, cursor="5", limit=9),
         ]
         lists = [(await client.call(each)).thread.turns for each in requests]

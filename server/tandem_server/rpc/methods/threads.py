@@ -299,7 +299,7 @@ async def read(caller: Caller, request: m.ThreadRead, thread: LiveThread) -> m.O
     return views.with_turns(reply, thread, caller.principal) if request.include_turns else reply
 
 
-async def list_turns(caller: Caller, request: m.ThreadTurnsList, thread: LiveThread) -> m.Turns:
+async def list_turns(caller: Caller, request: m.ThreadTurnsList, thread: LiveThread) -> bytes:
     return views.turns_page(thread, caller.principal, request)
 
 
