@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from copy import copy
 from pathlib import Path
@@ -160,16 +160,20 @@ class Exporter:
 
 
 def _chosen(state: ThreadState, turn_id: str | None) -> TurnState:
-    named = state.turns.get(turn_id or "")
-    for turn in filter(None, [named]) if turn_id else state.history.newest(lambda t: t.has_files):
-        if turn.view.status == "inProgress":
-            continue
-        stands = not (turn.view.undone and turn.view.undone.files)
-        touched = turn.view.changed_files or turn.edits or any(map(_trees_differ, turn.spans))
-        if turn.id == turn_id if turn_id else touched and stands and turn.traits.converses:
+    if turn_id:
+        turns: Iterable[TurnState] = [state.turns[turn_id]] if turn_id in state.turns else []
+    else:
+        turns = filter(_changes_stand, state.history.newest(lambda turn: turn.has_files))
+    for turn in turns:
+        if turn.status != "inProgress":
             return turn
     what = f"finished turn {turn_id}" if turn_id else "finished turn that changed files"
     raise NotFound(f"The thread has no {what}. `tandem threads turns {state.id}` lists its turns.")
+
+
+def _changes_stand(turn: TurnState) -> bool:
+    touched = turn.view.changed_files or turn.edits or any(map(_trees_differ, turn.spans))
+    return bool(touched) and turn.traits.converses and not (turn.undone and turn.undone.files)
 
 
 def _trees_differ(span: Span) -> bool:

@@ -177,20 +177,15 @@ class StateCache:
             file.write(TRAILER.pack(self._installation, blobs.size, crc))
             file.truncate()
             if folded.body_size >= 8 * self.min_bytes:
-                self._keep_earlier(
-                    path, folded.body_size, chunks_of(file.fileno(), blobs.size, end)
-                )
+                self._keep_earlier(path, folded.body_size, file.fileno(), blobs.size, end)
 
-    def _keep_earlier(self, path: Path, body_size: int, pickled: Iterator[bytes]) -> None:
-        """Keeps a copy of a state's pickle. The further back, the fewer of them stay."""
+    def _keep_earlier(self, path: Path, body_size: int, source: int, start: int, end: int) -> None:
+        """Keeps a copy of the pickle between these offsets. The further back, the fewer stay."""
         (folder := _earlier(path)).mkdir(mode=0o700, exist_ok=True)
         (copy := folder / str(body_size)).touch(mode=0o600)
         with copy.open("wb") as file:
-            crc = 0
-            for chunk in pickled:
-                file.write(chunk)
-                crc = zlib.crc32(chunk, crc)
-            file.write(TRAILER.pack(self._installation, 0, crc))
+            file.writelines(chunks_of(source, start, end))
+            file.write(TRAILER.pack(self._installation, 0, _crc(source, start, end)))
         before = 0
         for each, after in pairwise(_saved_sizes(path)):
             if after - before <= max(4 * self.min_bytes, body_size - after):

@@ -34,10 +34,6 @@ class History(Sequence[TurnState]):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    @property
-    def ids(self) -> list[str]:
-        return list(map(self._turns.ids.__getitem__, self._numbers))
-
     def append(self, turn: TurnState) -> None:
         turn.position = len(self)
         self._numbers.append(turn.number)

@@ -1,6 +1,6 @@
 """A thread as one principal is shown it: whole, since an event, or a page at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -85,8 +85,13 @@ def with_turns(
     queue = [turn for turn in state.queue.values() if may_see(principal, turn)]
     turns = [*state.history.outlines(-(recent or 0)), *queue]
     changed = (turn for turn in turns if turn.seq > after or turn.is_open)
-    encoded = b",".join(_encode(thread, principal, turn, after) for turn in changed)
-    return reply.model_dump_json().encode().replace(b'"turns":[]', b'"turns":[%b]' % encoded, 1)
+    return _filled(reply, b"turns", (_encode(thread, principal, turn, after) for turn in changed))
+
+
+def _filled(reply: Wire, key: bytes, encoded: Iterable[bytes]) -> bytes:
+    """Encodes a reply, and puts values that are already encoded in its empty list of this name."""
+    whole = b'"%b":[%b]' % (key, b",".join(encoded))
+    return reply.model_dump_json().encode().replace(b'"%b":[]' % key, whole, 1)
 
 
 def _encode(thread: LiveThread, principal: Principal, turn: Outline, after: int) -> bytes:
@@ -105,9 +110,8 @@ def turns_page(thread: LiveThread, principal: Principal, request: ThreadTurnsLis
     history = thread.state.history
     positions, cursor = _page(range(len(history)), request, request.sort_direction or "desc")
     turns = (history.outlines(at, at + 1)[0] for at in positions)
-    encoded = b",".join(_encode(thread, principal, turn, 0) for turn in turns)
-    reply = Turns(data=[], next_cursor=cursor).model_dump_json().encode()
-    return reply.replace(b'"data":[]', b'"data":[%b]' % encoded, 1)
+    encoded = (_encode(thread, principal, turn, 0) for turn in turns)
+    return _filled(Turns(data=[], next_cursor=cursor), b"data", encoded)
 
 
 def items_page(thread: LiveThread, principal: Principal, request: ThreadItemsList) -> Items:

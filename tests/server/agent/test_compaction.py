@@ -14,7 +14,7 @@ from tandem_protocol.methods.goals import GoalSet
 from tandem_protocol.methods.threads import ContextRead
 from tandem_protocol.methods.turns import ReviewStart, ReviewTarget, ThreadCompact, TurnUndo
 from tandem_sdk.testing.model import call, calls, http_error, overflow, patch, shell, text
-from tandem_server.agent.compaction import MAX_MESSAGES
+from tandem_server.agent.handover import MAX_MESSAGES
 
 RULES = "\n".join(
     ["Run the tests with `make check`.", "Never touch vendor/ or dist/."]

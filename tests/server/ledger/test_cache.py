@@ -43,10 +43,14 @@ LEDGER_1 = Path(__file__).with_name("ledger-format-1.jsonl")
 INSTALLATION = bytes(32)
 
 
+def ids_of(history):
+    return [turn.id for turn in history.outlines()]
+
+
 def plain(value):
     """Returns all that a state holds as plain data, so a new field is compared without a word."""
     if isinstance(value, History):
-        return value.ids
+        return ids_of(value)
     if isinstance(value, SeenFiles):
         return plain([value.turn_numbers, [(path, value.get(path)) for path in value.recent]])
     if isinstance(value, Keys):
@@ -92,7 +96,11 @@ def renamed(rng, records):
 
 def reaching_back(rng, state):
     """Returns a record that changes turns which may have been packed long ago."""
-    old, last, flip = rng.choice(state.history.ids), state.history.ids[-1], rng.random() < 0.5
+    old, last, flip = (
+        rng.choice(ids_of(state.history)),
+        ids_of(state.history)[-1],
+        rng.random() < 0.5,
+    )
     sender = state.turns[old].view.sender
     summary = {"summary": "So far.", "keeps_last_exchange": flip, "usage": Usage()}
     return rng.choice(
@@ -159,7 +167,7 @@ def forked(source, cache, target, rng):
     header = source.state.header.model_copy(update={"id": target.stem})
     fork = copy_ledger(cache, source.path, source.size, header, target, selection)
     state = fork.state
-    assert state.history.ids == ids and state.settings == source.state.settings
+    assert ids_of(state.history) == ids and state.settings == source.state.settings
     assert not (state.grants or state.name or state.goal or state.binding or state.archived)
     assert_is_the_fold(state, target)
     return fork
@@ -219,7 +227,7 @@ def test_a_fork_from_an_earlier_turn_parses_only_the_lines_near_it(tmp_path, cac
         parsed.clear()
         fork = copy_ledger(cache, source.path, source.size, header, target, selection)
         turns = len(parsed) / len(own)
-        assert fork.state.history.ids == source.state.history.ids[:count]
+        assert ids_of(fork.state.history) == ids_of(source.state.history)[:count]
         assert_is_the_fold(fork.state, target)
         return turns
 
@@ -241,7 +249,7 @@ def test_a_request_unpacks_only_the_entries_of_old_turns(cached, cache, monkeypa
 
 def test_a_file_that_was_seen_long_ago_is_still_known(cached, cache):
     ledger = Ledger.open(cached, cache)
-    first, second = ledger.state.history.ids[:2]
+    first, second = ids_of(ledger.state.history)[:2]
     files = {f"/{n}": r.SeenFile(version=str(n)) for n in range(RECENT_FILES + 2)}
     ledger.record(r.FilesSeen(turn=first, files=files))
     ledger.record(r.FilesSeen(turn=second, files={"/1": r.SeenFile(version="1", own="new")}))
@@ -252,7 +260,7 @@ def test_a_file_that_was_seen_long_ago_is_still_known(cached, cache):
 
 def test_the_totals_follow_a_late_count_and_an_undo(cached, cache):
     ledger = Ledger.open(cached, cache)
-    ids = ledger.state.history.ids
+    ids = ids_of(ledger.state.history)
     for turn in ids:
         ledger.record(r.FilesChanged(turn=turn, count=0, changes=[]))
     for turn, paths in zip(ids, ("ab", "bc"), strict=False):
@@ -329,7 +337,7 @@ def test_a_cache_grows_in_place_under_its_readers(cached, cache, tmp_path):
 def test_undoing_the_first_turn_unpacks_no_other(cached, cache):
     ledger = Ledger.open(cached, cache)
     before = packed(ledger)
-    ledger.record(r.Undone(turn=ledger.state.history.ids[0], files=False, conversation=True))
+    ledger.record(r.Undone(turn=ids_of(ledger.state.history)[0], files=False, conversation=True))
     assert packed(ledger) == before - 1
     assert_is_the_fold(ledger.state, cached)
 

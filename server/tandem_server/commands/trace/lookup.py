@@ -67,15 +67,9 @@ def find_ledger(wanted: str) -> Path:
         return Path(wanted).resolve()
     key = wanted.strip().casefold()
     ledgers = _ledgers() if key else {}
-    found = (
-        [ledgers[key]]
-        if key in ledgers
-        else [
-            path
-            for stem, path in ledgers.items()
-            if stem.startswith(key) or _name(path).casefold() == key
-        ]
-    )
+    if key in ledgers:
+        return Path(ledgers[key])
+    found = [p for stem, p in ledgers.items() if stem.startswith(key) or _name(p).casefold() == key]
     if not found and (in_worktree := [p for p in ledgers.values() if _worktree(p) == key]):
         return Path(max(in_worktree, key=os.path.getmtime))
     if not found:
